@@ -1,0 +1,3 @@
+from edgeyard.cli import main
+
+main()

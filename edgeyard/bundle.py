@@ -1,0 +1,159 @@
+"""A bundle on disk: opening one, and replacing one atomically."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from edgeyard import storage
+from edgeyard.errors import InputError
+from edgeyard.manifest import FORMAT, FORMAT_VERSION, Manifest
+
+MANIFEST = "manifest.json"
+GRAPH = "model.onnx"
+PROBE = "probe.npz"
+BLOB = "model.blob"
+NN_ARCHIVE = "model.tar"
+ENGINES = "engines"
+
+Tensors = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: Manifest
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Bundle({str(self.path)!r})"
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Bundle":
+        folder = Path(path)
+        fields = _manifest_fields(folder)
+        if fields is None:
+            problem = f"has no readable {MANIFEST}" if folder.exists() else "does not exist"
+            raise InputError(f"{folder} {problem}. Give a folder made by `edgeyard export`.")
+        version = fields.get("format_version")
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{folder} is in bundle format {version}, and this edgeyard reads format "
+                f"{FORMAT_VERSION}. Upgrade edgeyard."
+            )
+        try:
+            return cls(folder, Manifest.model_validate(fields))
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(str(part) for part in first["loc"])
+            raise InputError(
+                f"{folder / MANIFEST} is damaged at {field}: {first['msg']}. Export it again."
+            ) from None
+
+    def file(self, name: str) -> Path:
+        """The path of one of the bundle's files, once it has matched its hash."""
+        path = self.path / name
+        if not path.is_file() or storage.sha256(path) != self.manifest.files.get(name):
+            raise InputError(
+                f"{path} is missing or differs from the file that was verified. "
+                "Copy the whole bundle again, or export it again."
+            )
+        return path
+
+    def probe(self) -> tuple[Tensors, Tensors]:
+        """A generated input for the graph, and the outputs that the source model gave for it."""
+        with np.load(self.file(PROBE)) as stored:
+            return (
+                {spec.name: stored[f"input/{spec.name}"] for spec in self.manifest.inputs},
+                {spec.name: stored[f"output/{spec.name}"] for spec in self.manifest.outputs},
+            )
+
+
+def write_probe(folder: Path, inputs: Tensors, outputs: Tensors) -> None:
+    arrays: dict[str, Any] = {f"input/{name}": array for name, array in inputs.items()}
+    arrays |= {f"output/{name}": array for name, array in outputs.items()}
+    np.savez(folder / PROBE, **arrays)
+
+
+def seal(folder: Path, manifest: Manifest) -> Bundle:
+    """Hash the files that are new in `folder`, and write the manifest that lists them."""
+    files = {
+        path.name: manifest.files.get(path.name) or storage.sha256(path)
+        for path in sorted(folder.iterdir())
+        if path.is_file() and path.name != MANIFEST
+    }
+    manifest = manifest.model_copy(update={"files": files})
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    return Bundle(folder, manifest)
+
+
+@contextmanager
+def staging(out: Path) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `out` only if the block finishes."""
+    out = out.resolve()
+    _require_replaceable(out)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    stage = out.with_name(f".{out.name}.edgeyard-partial")
+    lock = FileLock(storage.cache_dir("locks") / storage.short_hash(str(out)))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another export is writing {out}. Wait, or choose another -o.") from None
+    try:
+        shutil.rmtree(stage, ignore_errors=True)  # left by an export that was killed
+        stage.mkdir()
+        yield stage
+        _publish(stage, out)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+        lock.release()
+
+
+def _publish(stage: Path, out: Path) -> None:
+    for path in [*stage.rglob("*"), stage]:
+        storage.flush(path)
+    _require_replaceable(out)
+    if out.exists():
+        _carry_over_users_files(out, stage)
+        storage.swap_folders(stage, out)
+    else:
+        stage.rename(out)
+    storage.flush(out.parent)
+
+
+def _carry_over_users_files(old: Path, new: Path) -> None:
+    ours = {MANIFEST, ENGINES, *(_manifest_fields(old) or {}).get("files", ())}
+    for path in old.iterdir():
+        if path.name in ours:
+            continue
+        if (new / path.name).exists():
+            raise InputError(f"{path} is not part of the old bundle. Move it, and export again.")
+        if path.is_dir() and not path.is_symlink():
+            shutil.copytree(path, new / path.name, symlinks=True)
+        else:
+            shutil.copy2(path, new / path.name, follow_symlinks=False)
+
+
+def _require_replaceable(out: Path) -> None:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if _manifest_fields(out) is None:
+        raise InputError(f"{out} exists and is not a bundle, so it stays. Choose another -o.")
+
+
+def _manifest_fields(folder: Path) -> dict[str, Any] | None:
+    try:
+        fields = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    return fields if isinstance(fields, dict) and fields.get("format") == FORMAT else None

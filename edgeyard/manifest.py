@@ -1,0 +1,119 @@
+"""The contents of a bundle's `manifest.json`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+FORMAT = "edgeyard-bundle"
+FORMAT_VERSION = 1
+UNTRAINED = "UNTRAINED: random weights, so the answers mean nothing"
+
+Fit = Literal["stretch", "letterbox", "crop"]
+Interpolation = Literal["nearest", "linear", "area", "pillow-bilinear", "pillow-bicubic"]
+ImageLayout = Literal["rgb-interleaved", "bgr-planar"]
+# A plain name, so that a manifest cannot point outside its folder.
+FileName = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
+
+
+class TensorSpec(Record):
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    # A graph cannot give an output the name of an input, though a module can.
+    returned_as: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype} {'x'.join(str(size) for size in self.shape) or 'scalar'}"
+
+
+class FrameSpec(Record):
+    """How a camera frame becomes the graph's `image` input."""
+
+    size: tuple[PositiveInt, PositiveInt]
+    fit: Fit = "stretch"
+    interpolation: Interpolation = "area"
+    crop_fraction: float = Field(default=1.0, gt=0, le=2)
+    # Of RGB scaled to 0..1. The graph applies them, so the host sends uint8.
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    layout: ImageLayout = "rgb-interleaved"
+
+
+class TaskSpec(Record):
+    kind: Literal["segmentation", "classification"]
+    frame: FrameSpec
+    classes: tuple[str, ...] = ()
+    horizon: bool = False
+
+
+class Origin(Record):
+    """Which network and which weights a bundle was made from."""
+
+    name: str
+    options: dict[str, Any] = {}
+    weights: str | None = None
+    weights_sha256: str | None = None
+    ema: bool = False
+    untrained: bool = False
+
+
+class GraphSize(Record):
+    nodes: int
+    macs: int
+    parameters: int
+
+
+class PassRecord(Record):
+    name: str
+    rewrites: int
+    before: GraphSize
+    after: GraphSize
+
+
+class NearMiss(Record):
+    """A rewrite that nearly applied."""
+
+    pass_name: str
+    module: str
+    reason: str
+
+
+class Check(Record):
+    """One comparison with the source model."""
+
+    how: Literal["executed", "emulated"]
+    by: str
+    samples: int
+    limit: float
+    errors: dict[str, float]
+
+
+class Verification(Record):
+    checks: tuple[Check, ...]
+    user_samples: int = 0
+    compiled: tuple[str, ...] = ()
+    not_checked: tuple[str, ...] = ()
+
+
+class Manifest(Record):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    model: Origin
+    target: str
+    precision: str
+    opset: int
+    # The largest relative L2 error allowed, at export and of every engine built later.
+    tolerance: float
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    task: TaskSpec | None = None
+    target_facts: dict[str, int | str] = {}
+    passes: tuple[PassRecord, ...] = ()
+    near_misses: tuple[NearMiss, ...] = ()
+    verification: Verification = Verification(checks=())
+    tools: dict[str, str] = {}
+    files: dict[FileName, str] = {}
