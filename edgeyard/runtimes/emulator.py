@@ -1,0 +1,84 @@
+"""Running an FP16 graph on the CPU: each operator computes in FP32, and its result is rounded.
+
+It shows what FP16's range and resolution do to the answers. It says nothing of a device's speed,
+nor of rounding inside an operator.
+"""
+
+import onnx_ir as ir
+
+from edgeyard.bundle import GRAPH, Bundle
+from edgeyard.runtimes.backend import Backend, Settings
+from edgeyard.runtimes.onnx_runtime import Session
+
+FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+# These only move or pick values, so they leave nothing to round.
+_EXACT = frozenset(
+    {"Concat", "DepthToSpace", "Flatten", "Gather", "Identity", "MaxPool", "Relu", "Reshape"}
+    | {"Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+)
+
+
+def cast_node(x: ir.Value, to: ir.DataType, name: str) -> ir.Node:
+    y = ir.val(name, to, x.shape)
+    return ir.node("Cast", [x], {"to": int(to)}, outputs=[y], name=f"{name}.to_{to.name.lower()}")
+
+
+def retype(value: ir.Value, old: ir.DataType, new: ir.DataType) -> None:
+    # Setting `dtype` would change a type object that copies of the graph share.
+    if value.dtype == old:
+        value.type = ir.TensorType(new)
+
+
+def retype_attributes(node: ir.Node, old: ir.DataType, new: ir.DataType) -> None:
+    """Change the type that a Cast or a ConstantOfShape, for instance, produces."""
+    for name, found in list(node.attributes.items()):
+        if name in ("to", "dtype") and found.value == old:
+            node.attributes.add(ir.AttrInt64(name, int(new)))
+        elif found.type == ir.AttributeType.TENSOR and found.value.dtype == old:
+            tensor = ir.tensor(found.value.numpy().astype(new.numpy()))
+            node.attributes.add(ir.AttrTensor(name, tensor))
+
+
+def rounding_copy(model: ir.Model) -> ir.Model:
+    """A copy in FP32, in which each result that was FP16 keeps its name and is rounded."""
+    model = model.clone()
+    top = model.graph
+    fixed = {*top.inputs, *(value for value in top.outputs if value.dtype == HALF)}
+    for graph in (top, *top.subgraphs()):
+        for node in list(graph):
+            retype_attributes(node, HALF, FLOAT)
+            for value in node.outputs:
+                if value.dtype == HALF:
+                    retype(value, HALF, FLOAT)
+                    if node.op_type not in _EXACT:
+                        _round(graph, node, value)
+        for value in (*graph.inputs, *graph.initializers.values()):
+            if value.dtype == HALF and value not in fixed:
+                retype(value, HALF, FLOAT)
+                if value.const_value is not None:
+                    value.const_value = ir.tensor(value.const_value.numpy().astype("float32"))
+    for value in top.inputs:
+        if value.dtype == HALF and (uses := value.uses()):
+            top.insert_before(top[0], cast := cast_node(value, FLOAT, f"{value.name}.wide"))
+            for node, index in uses:
+                node.replace_input_with(index, cast.outputs[0])
+    return model
+
+
+def _round(graph: ir.Graph, node: ir.Node, value: ir.Value) -> None:
+    name, value.name = value.name or "", f"{value.name}.unrounded"
+    down = cast_node(value, HALF, f"{name}.rounded")
+    up = cast_node(down.outputs[0], FLOAT, name)
+    value.replace_all_uses_with(up.outputs[0], replace_graph_outputs=True)
+    down.replace_input_with(0, value)
+    graph.insert_after(node, [down, up])
+
+
+def session(model: ir.Model, threads: int | None = None) -> Session:
+    emulator = Session(ir.to_proto(rounding_copy(model)).SerializeToString(), threads)
+    emulator.description = f"edgeyard's emulator on {emulator.description}"
+    return emulator
+
+
+def open_backend(bundle: Bundle, settings: Settings) -> Backend:
+    return session(ir.load(bundle.file(GRAPH)), settings.threads)

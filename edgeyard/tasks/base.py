@@ -1,0 +1,105 @@
+"""The contract between a caller's inputs and a graph's tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from edgeyard.bundle import Tensors
+from edgeyard.errors import InputError, some
+from edgeyard.manifest import TaskSpec, TensorSpec
+from edgeyard.tasks import frames
+from edgeyard.tasks.outputs import OutputFolder
+
+Inputs = Mapping[str, Any]
+
+
+class Task(ABC):
+    input_names: tuple[str, ...]
+
+    def prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        """Check what the caller gave, and turn it into the graph's inputs."""
+        if len(inputs) != len(self.input_names) or any(
+            inputs.get(name) is None for name in self.input_names
+        ):
+            given = [name for name, value in inputs.items() if value is not None]
+            raise InputError(
+                f"This model takes {some(self.input_names, 9)}, and got {some(given, 9)}. "
+                "Pass each by name."
+            )
+        return self._prepare(inputs)
+
+    @abstractmethod
+    def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]: ...
+
+    @abstractmethod
+    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+        """Turn the graph's outputs into the answer."""
+
+    @abstractmethod
+    def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None: ...
+
+    def source_inputs(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        """The same sample as the source model takes it."""
+        return self.prepare(inputs)
+
+
+class TensorTask(Task):
+    """A model with no task, which keeps its own inputs and outputs."""
+
+    def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
+        self.input_names = tuple(spec.name for spec in inputs)
+        self._inputs = [(spec, np.dtype(spec.dtype)) for spec in inputs]
+        self._outputs = [(spec.returned_as or spec.name, spec.name) for spec in outputs]
+
+    def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        feeds = {}
+        for spec, dtype in self._inputs:
+            given = np.asarray(inputs[spec.name])
+            if given.shape != spec.shape or (given.dtype != dtype and not _converts(given, dtype)):
+                came = TensorSpec(name=spec.name, shape=given.shape, dtype=str(given.dtype))
+                raise InputError(f"Expected {spec}, and got {came}. Convert it first.")
+            feeds[spec.name] = np.asarray(given, dtype, order="C")
+        return feeds
+
+    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+        return {returned: outputs[name] for returned, name in self._outputs}
+
+    def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None:
+        folder.save_arrays(name, answer)
+
+
+def _converts(given: np.ndarray, dtype: np.dtype) -> bool:
+    # Integers for floats are refused: that is how a frame gets in without its normalisation.
+    if dtype.kind in "iu" and given.dtype.kind in "iu":
+        return np.array_equal(given, given.astype(dtype))
+    return given.dtype.kind == dtype.kind
+
+
+class FrameTask(Task):
+    """A model that takes a camera's frame, at any size."""
+
+    output_names: tuple[str, ...] = ("logits",)
+
+    def __init__(self, spec: TaskSpec) -> None:
+        self.spec = spec
+        self.input_names = ("image",)
+
+    def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        return {"image": frames.to_layout(self._fitted(inputs), self.spec.frame.layout)}
+
+    def source_inputs(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        # Normalised here and not by the graph's own nodes, so that verification covers those.
+        frame = self.spec.frame
+        image = (self._fitted(inputs) / 255 - frame.mean) / frame.std
+        feeds = self.prepare(inputs)
+        floats = {name: x.astype(np.float32) for name, x in feeds.items() if x.dtype == np.uint8}
+        return feeds | floats | {"image": image.transpose(2, 0, 1)[None].astype(np.float32, "C")}
+
+    def example(self, size: tuple[int, int] | None = None) -> dict[str, Any]:
+        """A generated sample, with a frame of that size."""
+        return {"image": frames.generated(size or self.spec.frame.size)}
+
+    def _fitted(self, inputs: Inputs) -> np.ndarray:
+        return frames.fit(frames.checked(inputs["image"]), self.spec.frame)

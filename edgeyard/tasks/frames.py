@@ -1,0 +1,90 @@
+"""Fitting a frame to a model's size, and mapping the answer back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from edgeyard.errors import InputError
+from edgeyard.manifest import FrameSpec, ImageLayout
+
+_PILLOW = {"pillow-bilinear": Image.Resampling.BILINEAR, "pillow-bicubic": Image.Resampling.BICUBIC}
+_OPENCV = {"nearest": cv2.INTER_NEAREST, "linear": cv2.INTER_LINEAR, "area": cv2.INTER_AREA}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The resized frame, and where its corner lies on the model's input. Negative is cropped."""
+
+    height: int
+    width: int
+    top: int
+    left: int
+
+
+def checked(image: Any) -> np.ndarray:
+    frame = np.asarray(image)
+    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or frame.size == 0:
+        raise InputError(
+            f"Expected image as uint8 RGB of shape (H, W, 3), and got {frame.dtype} of shape "
+            f"{frame.shape}. Pass the frame as the camera gives it; the bundle normalises it."
+        )
+    return frame
+
+
+def placement(shape: tuple[int, ...], spec: FrameSpec) -> Placement:
+    height, width = spec.size
+    tall, wide = int(height / spec.crop_fraction), int(width / spec.crop_fraction)
+    if spec.fit != "stretch":
+        scale = (min if spec.fit == "letterbox" else max)(tall / shape[0], wide / shape[1])
+        tall, wide = (max(1, int(side * scale + 1e-6)) for side in shape[:2])
+    return Placement(tall, wide, -round((tall - height) / 2), -round((wide - width) / 2))
+
+
+def fit(frame: np.ndarray, spec: FrameSpec, nearest: bool = False) -> np.ndarray:
+    """A frame or a mask at the model's size. A letterbox's bars are zero."""
+    place = placement(frame.shape, spec)
+    resized = _resize(frame, place, "nearest" if nearest else spec.interpolation)
+    if (place.height, place.width) == spec.size:
+        return resized
+    rows = slice(max(0, -place.top), spec.size[0] - place.top)
+    columns = slice(max(0, -place.left), spec.size[1] - place.left)
+    kept = resized[rows, columns]
+    top, left = max(0, place.top), max(0, place.left)
+    bottom, right = spec.size[0] - top - kept.shape[0], spec.size[1] - left - kept.shape[1]
+    return cv2.copyMakeBorder(kept, top, bottom, left, right, cv2.BORDER_CONSTANT)
+
+
+def _resize(frame: np.ndarray, place: Placement, interpolation: str) -> np.ndarray:
+    size = (place.width, place.height)
+    if frame.shape[1::-1] == size:
+        return frame
+    if interpolation in _PILLOW:
+        return np.asarray(Image.fromarray(frame).resize(size, _PILLOW[interpolation]))
+    if interpolation == "area" and (frame.shape[0] < place.height or frame.shape[1] < place.width):
+        interpolation = "linear"  # OpenCV's area method enlarges in blocks
+    return cv2.resize(frame, size, interpolation=_OPENCV[interpolation])
+
+
+def to_frame(plane: np.ndarray, shape: tuple[int, ...], spec: FrameSpec) -> np.ndarray:
+    """Enlarge one map over the model's input bilinearly, onto the frame's own pixels."""
+    place = placement(shape, spec)
+    if (place.height, place.width) != spec.size:
+        whole = cv2.resize(plane, spec.size[::-1], interpolation=cv2.INTER_LINEAR)
+        plane = whole[place.top : place.top + place.height, place.left : place.left + place.width]
+    return cv2.resize(plane, (shape[1], shape[0]), interpolation=cv2.INTER_LINEAR)
+
+
+def to_layout(frame: np.ndarray, layout: ImageLayout) -> np.ndarray:
+    arranged = frame.transpose(2, 0, 1)[::-1] if layout == "bgr-planar" else frame
+    return np.ascontiguousarray(arranged)[None]
+
+
+def generated(size: tuple[int, int]) -> np.ndarray:
+    """Coloured patches with grain. Grey or flat frames would hide swapped channels and shifts."""
+    random = np.random.RandomState(0)
+    patches = random.randint(32, 224, (6, 8, 3)).astype(np.uint8)
+    frame = cv2.resize(patches, size[::-1], interpolation=cv2.INTER_NEAREST)
+    return frame - 16 + random.randint(0, 32, frame.shape).astype(np.uint8)

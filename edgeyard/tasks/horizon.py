@@ -1,0 +1,87 @@
+"""The horizon mask, from mask files or from the camera's attitude."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from edgeyard.errors import InputError
+from edgeyard.tasks import images
+from edgeyard.tasks.tables import Row, read_table
+
+# From a frame's name and shape to its mask.
+HorizonSource = Callable[[str, tuple[int, ...]], np.ndarray]
+
+
+_INTRINSICS = ("fx", "fy", "cx", "cy")
+
+
+def horizon_mask(
+    shape: tuple[int, ...], roll: float, pitch: float, intrinsics: Sequence[float]
+) -> np.ndarray:
+    """A uint8 mask of (height, width) `shape` that is 1 below the horizon.
+
+    `intrinsics` is (fx, fy, cx, cy), in pixels of the frame.
+
+    Angles are the camera's, in degrees. Positive pitch looks up, which lowers the horizon in the
+    frame. Positive roll dips the camera's right side, which raises the horizon on the right.
+    """
+    fx, fy, cx, cy = intrinsics
+    if not (all(map(math.isfinite, (roll, pitch, *intrinsics))) and fx > 0 and fy > 0):
+        raise InputError("Give finite angles, and focal lengths above zero.")
+    roll, pitch = math.radians(roll), math.radians(pitch)
+    rows, columns = np.ogrid[: shape[0], : shape[1]]
+    # A pixel is below the horizon when its ray has a component along gravity.
+    down = (rows - cy) / fy * math.cos(roll) * math.cos(pitch)
+    across = (columns - cx) / fx * math.sin(roll) * math.cos(pitch)
+    return (down > math.sin(pitch) - across).view(np.uint8)
+
+
+def horizon_source(path: Path, intrinsics: Sequence[float] | None) -> HorizonSource:
+    """A folder of masks named as the frames, one mask for all frames, or a CSV of angles."""
+    if path.is_dir():
+        return _from_folder(path)
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give --horizon a folder, a mask or a CSV file.")
+    if path.suffix.lower() in images.SUFFIXES:
+        mask = images.read_mask(path)
+        return lambda name, shape: mask
+    return _from_attitudes(path, intrinsics)
+
+
+def _from_folder(folder: Path) -> HorizonSource:
+    files = images.files_by_name(folder, images.SUFFIXES)
+
+    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in files:
+            raise InputError(f"{folder} has no horizon mask for '{name}'. Add {name}.png.")
+        return images.read_mask(files[name])
+
+    return read
+
+
+def _from_attitudes(path: Path, intrinsics: Sequence[float] | None) -> HorizonSource:
+    aliases = dict.fromkeys(("file", "filename", "image", "name"), "frame")
+    aliases |= {"roll_deg": "roll", "pitch_deg": "pitch"}
+    rows: dict[str, Row] = {}
+    for row in read_table(path, ("frame", "roll", "pitch"), aliases):
+        if rows.setdefault(_frame_key(row.cells["frame"]), row) is not row:
+            raise InputError(f"{path}, line {row.line} repeats a frame. Keep one row for each.")
+
+    def compute(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        row = rows.get(_frame_key(name))
+        if row is None:
+            raise InputError(f"{path} has no row for frame '{name}'. Add one.")
+        if intrinsics is None and not set(_INTRINSICS) <= row.cells.keys():
+            raise InputError(f"Give --intrinsics FX,FY,CX,CY, or add those columns to {path}.")
+        camera = intrinsics or [row.number(column) for column in _INTRINSICS]
+        return horizon_mask(shape, row.number("roll"), row.number("pitch"), camera)
+
+    return compute
+
+
+def _frame_key(name: str) -> str:
+    path = PureWindowsPath(name)  # splits at either slash
+    stem = path.stem if path.suffix.lower() in images.SUFFIXES else path.name
+    return str(int(stem)) if stem.isdecimal() else stem  # spreadsheets drop leading zeros

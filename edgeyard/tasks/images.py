@@ -1,0 +1,43 @@
+"""Finding and decoding image files."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from edgeyard.errors import InputError
+
+SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+
+
+def files_by_name(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
+    """The folder's files of those kinds, in order, by name without suffix. Hidden ones are left."""
+    files: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if path.suffix.lower() in suffixes and not path.name.startswith(".") and path.is_file():
+            if path.stem in files:
+                raise InputError(f"{files[path.stem]} and {path.name} share a name. Rename one.")
+            files[path.stem] = path
+    return files
+
+
+def read_frame(path: Path) -> np.ndarray:
+    """Upright uint8 RGB, whatever the file's depth, channels and EXIF rotation."""
+    return cv2.cvtColor(_decode(path, cv2.IMREAD_COLOR), cv2.COLOR_BGR2RGB)
+
+
+def read_mask(path: Path) -> np.ndarray:
+    """0 and 1, from a file of 0 and 1 or of black and white. Halfway ignores JPEG's ringing."""
+    levels = _decode(path, cv2.IMREAD_GRAYSCALE | cv2.IMREAD_ANYDEPTH)
+    return (levels > levels.max() / 2).view(np.uint8)
+
+
+def _decode(path: Path, flags: int) -> np.ndarray:
+    try:
+        image = cv2.imdecode(np.fromfile(path, np.uint8), flags)
+    except cv2.error:
+        image = None
+    if image is None:
+        raise InputError(f"{path} is not a whole image. Copy it again, or remove it.")
+    return image

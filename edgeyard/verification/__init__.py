@@ -1,0 +1,1 @@
+"""Comparing a graph or a bundle with its source."""

@@ -1,0 +1,59 @@
+"""Comparing a deployed graph with its source model, sample by sample."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from edgeyard.bundle import Tensors
+from edgeyard.errors import VerificationError
+from edgeyard.manifest import Check
+from edgeyard.runtimes import agreement
+
+Evaluate = Callable[[Tensors], Tensors]
+
+
+@dataclass(frozen=True)
+class Case:
+    """The graph's inputs, and what the source model gave for the same sample."""
+
+    name: str
+    feeds: Tensors
+    expected: Tensors
+
+    def __post_init__(self) -> None:
+        for output, array in self.expected.items():
+            if not is_finite(array):
+                raise VerificationError(
+                    f"The source model's own '{output}' is not finite on {self.name}. Check its "
+                    "weights, or give inputs that it can take."
+                )
+
+
+class Mismatch(VerificationError):
+    def __init__(self, problem: str, case: Case, by: str) -> None:
+        super().__init__(f"Verification failed: on {case.name}, run by {by}, {problem}.")
+        self.case = case
+
+
+def is_finite(array: np.ndarray) -> bool:
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+
+
+def compare(
+    evaluate: Evaluate,
+    cases: Sequence[Case],
+    limit: float,
+    how: Literal["executed", "emulated"],
+    by: str,
+) -> Check:
+    """The largest error of each output over the cases. Raises if one is outside the limit."""
+    worst: dict[str, float] = {}
+    for case in cases:
+        actual = evaluate(case.feeds)
+        if problem := agreement.disagreement(actual, case.expected, limit):
+            raise Mismatch(problem, case, by)
+        for name, error in agreement.errors(actual, case.expected).items():
+            worst[name] = max(error, worst.get(name, 0))
+    return Check(how=how, by=by, samples=len(cases), limit=limit, errors=worst)
