@@ -1,0 +1,188 @@
+"""From any name of a PyTorch model to the module, its weights, and a card that describes them."""
+
+import difflib
+import inspect
+import os
+import pkgutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import timm
+from torch import nn
+
+from edgeyard import storage
+from edgeyard.errors import InputError, gist, some
+from edgeyard.manifest import FrameSpec, Origin, TaskSpec
+from edgeyard.models.builtins import BUILTINS
+from edgeyard.models.checkpoints import local_copy, read_checkpoint
+from edgeyard.models.state_dicts import load_state
+from edgeyard.models.user_code import call_factory
+
+CHECKPOINT_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Card:
+    """What export needs to know beyond the module itself."""
+
+    origin: Origin
+    task: TaskSpec | None = None
+    example_inputs: Any = None
+    fingerprint: str = ""
+
+
+def create_model(
+    name: str | os.PathLike[str],
+    weights: str | os.PathLike[str] | None = None,
+    *,
+    ema: bool = True,
+    weights_key: str | None = None,
+    **options: Any,
+) -> nn.Module:
+    """Build a model in training form and eval mode, and load `weights` into it strictly.
+
+    `name` is a built-in name, `timm/NAME`, `FILE.py:callable`, `package.module:callable` or a
+    checkpoint that records its model. `weights` is a file, an address, or "published".
+    """
+    name, weights = os.fspath(name), weights and os.fspath(weights)
+    task = None
+    if name not in BUILTINS and Path(name).is_file():
+        if weights:
+            raise InputError(f"{name} holds its own weights. Leave out --weights.")
+        weights = name
+        name, recorded_options, task = _recorded_model(Path(name))
+        options = recorded_options | options
+    if name.startswith("timm/"):
+        weights = None if weights == "published" else weights
+        model, card = _from_timm(name, {"pretrained": not weights} | options)
+    elif name in BUILTINS:
+        model, card = _builtin(name, options)
+    elif ":" in name:
+        model, examples = call_factory(name, options)
+        untrained = weights != "own" and any(True for _ in model.parameters())
+        origin = Origin(name=Path(name).name, options=options, untrained=untrained)
+        card = Card(origin, example_inputs=examples)
+        weights = None if weights == "own" else weights
+    else:
+        raise InputError(_unknown(name))
+    if weights:
+        card = replace(card, origin=_load(model, card.origin, str(weights), ema, weights_key))
+    model.edgeyard_card = replace(card, task=task or card.task, fingerprint=_fingerprint(model))
+    return model.eval()
+
+
+def card_of(model: nn.Module) -> Card:
+    """The card that `create_model` left, corrected if the weights have changed since."""
+    card = getattr(model, "edgeyard_card", None)
+    if card is None:
+        return Card(Origin(name=type(model).__name__, weights="in memory"))
+    if card.fingerprint == _fingerprint(model):
+        return card
+    origin = Origin(name=card.origin.name, options=card.origin.options, weights="in memory")
+    return replace(card, origin=origin)
+
+
+def _fingerprint(model: nn.Module) -> str:
+    return storage.short_hash([p.detach().flatten()[:4].tolist() for p in model.parameters()])
+
+
+def _load(model: nn.Module, origin: Origin, weights: str, ema: bool, key: str | None) -> Origin:
+    published = weights == "published"
+    if published:
+        builtin = BUILTINS.get(origin.name)
+        if not builtin or not builtin.published:
+            raise InputError(f"{origin.name} has no published weights. Give --weights a file.")
+        weights = builtin.published
+    with local_copy(weights, keep=published) as path:
+        took_ema = load_state(model, read_checkpoint(path), ema, key)
+        digest = storage.sha256(path)
+    # Only the file's name: its folder or its address's query may be private.
+    shown = Path(weights.partition("?")[0]).name
+    facts = {"weights": shown, "weights_sha256": digest, "ema": took_ema, "untrained": False}
+    return origin.model_copy(update=facts)
+
+
+def _builtin(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
+    builtin = BUILTINS[name]
+    network = pkgutil.resolve_name(builtin.network)
+    parameters = inspect.signature(network).parameters
+    known = [option for option in parameters if option not in builtin.fixed]
+    for option, value in options.items():
+        if option not in known:
+            raise InputError(f"{name} has no option '{option}'. It has {some(known, 12)}.")
+        default = parameters[option].default
+        if isinstance(default, int) and (type(value) is not type(default) or value < 0):
+            raise InputError(f"Option {option} takes a value like {default}, not {value!r}.")
+    task = builtin.task
+    if options.get("num_classes", len(task.classes)) != len(task.classes):
+        classes = tuple(str(index) for index in range(options["num_classes"]))
+        task = task.model_copy(update={"classes": classes})
+    origin = Origin(name=name, options=options, untrained=True)
+    return network(**builtin.fixed, **options), Card(origin, task)
+
+
+def _from_timm(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
+    architecture = name.removeprefix("timm/")
+    if not timm.is_model(architecture):
+        close = difflib.get_close_matches(architecture, timm.list_models())
+        raise InputError(f"timm has no model '{architecture}'. Close names: {some(close)}.")
+    try:
+        model = timm.create_model(architecture, **options)
+    except Exception as error:  # the hub's client has errors of its own
+        raise InputError(
+            f"timm could not create {architecture}: {gist(error)} Check the name, the --set "
+            "options and the connection to the hub, or give --weights."
+        ) from error
+    pretrained = options.pop("pretrained")
+    if pretrained and model.num_classes not in (0, model.pretrained_cfg["num_classes"]):
+        raise InputError(
+            f"The hub's weights have {model.pretrained_cfg['num_classes']} classes, so a head for "
+            f"{model.num_classes} would be random. Give your fine-tuned file to --weights."
+        )
+    config = timm.data.resolve_model_data_config(model)
+    frame = FrameSpec(
+        size=config["input_size"][1:],
+        fit="stretch" if config["crop_mode"] == "squash" else "crop",
+        interpolation="pillow-bicubic"
+        if config["interpolation"] == "bicubic"
+        else "pillow-bilinear",
+        crop_fraction=config["crop_pct"],
+        mean=config["mean"],
+        std=config["std"],
+    )
+    subset = timm.data.infer_imagenet_subset(model) if pretrained else None
+    labels = timm.data.ImageNetInfo(subset) if subset else None
+    classes = [
+        labels.index_to_description(index).partition(",")[0] if labels else str(index)
+        for index in range(model.num_classes)
+    ]
+    weights = "timm's pretrained" if pretrained else None
+    origin = Origin(name=name, options=options, weights=weights, untrained=not pretrained)
+    return model, Card(origin, TaskSpec(kind="classification", frame=frame, classes=tuple(classes)))
+
+
+def _recorded_model(path: Path) -> tuple[str, dict[str, Any], TaskSpec | None]:
+    checkpoint = read_checkpoint(path)
+    record = checkpoint.get("edgeyard") if isinstance(checkpoint, dict) else None
+    if not isinstance(record, dict):
+        raise InputError(
+            f"{path} does not record its model. Name the model: edgeyard export MODEL "
+            f"--weights {path}"
+        )
+    if record.get("format_version") != CHECKPOINT_FORMAT_VERSION:
+        raise InputError(f"{path} is in a checkpoint format from a newer edgeyard. Upgrade it.")
+    name = str(record.get("model"))
+    # Any other name would let the file choose code to import.
+    if name not in BUILTINS and not (name.startswith("timm/") and ":" not in name):
+        raise InputError(f"{path} records '{name}', which is not built in. Name it as MODEL.")
+    task = TaskSpec.model_validate(record["task"]) if record.get("task") else None
+    return name, dict(record.get("options", {})), task
+
+
+def _unknown(name: str) -> str:
+    if Path(name).suffix:
+        return f"{name} is not a file. Check the path; for a Python file write FILE.py:callable."
+    close = difflib.get_close_matches(name, BUILTINS, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"For one of timm's, write timm/{name}."
+    return f"There is no built-in model '{name}'. {hint} `edgeyard models` lists them."
