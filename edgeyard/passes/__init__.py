@@ -1,0 +1,1 @@
+"""Exact graph rewrites, one a file: folds and lowerings."""

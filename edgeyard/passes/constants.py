@@ -1,0 +1,65 @@
+"""Computing what depends on no input, and dropping what no output needs."""
+
+import logging
+
+import onnx_ir as ir
+import onnx_ir.passes.common as common
+import onnxscript.optimizer
+
+from edgeyard.passes import cost
+from edgeyard.passes.contract import Outcome, Pass
+from edgeyard.passes.nodes import is_constant, kind, operands, static_dims
+
+_LARGEST_FOLDED = 2**26
+_MOST_ROUNDS = 8
+
+# The folder logs each node that it leaves alone.
+logging.getLogger("onnxscript.optimizer").setLevel(logging.ERROR)
+
+
+def _should_fold(node: ir.Node) -> bool | None:
+    # The folder leaves these by default. No edge target computes them well at run time.
+    return True if kind(node) == "ConstantOfShape" else None
+
+
+def _is_unsettled(node: ir.Node) -> bool:
+    return (
+        kind(node) in ("Constant", "Shape")
+        or all(map(is_constant, operands(node)))
+        or any(value.uses() and static_dims(value) is None for value in node.outputs)
+    )
+
+
+def _run(model: ir.Model) -> Outcome:
+    graph = model.graph
+    before = set(graph)
+    common.RemoveUnusedNodesPass()(model)
+    for _ in range(_MOST_ROUNDS):
+        if not any(map(_is_unsettled, graph)):
+            break
+        # A folded shape can reveal further shapes, and those further constants.
+        common.ShapeInferencePass(strict_mode=False, data_prop=True)(model)
+        folded = onnxscript.optimizer.fold_constants(
+            model,
+            onnx_shape_inference=True,
+            input_size_limit=_LARGEST_FOLDED,
+            output_size_limit=_LARGEST_FOLDED,
+            should_fold=_should_fold,
+        )
+        common.RemoveUnusedNodesPass()(model)
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+        if not folded.modified:
+            break
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        value.dtype, value.shape = (
+            value.const_value.dtype,
+            ir.Shape(value.const_value.shape.numpy()),
+        )
+    for node in graph:
+        for output in node.outputs:
+            output.meta["static"] = all(map(cost.is_static, operands(node)))
+    return Outcome(len(before - set(graph)))
+
+
+fold_constants = Pass("fold constants", _run)

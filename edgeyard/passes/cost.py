@@ -1,0 +1,81 @@
+"""What a node costs: its multiply-accumulates, and the bytes that it moves."""
+
+import math
+
+import onnx_ir as ir
+
+from edgeyard.manifest import GraphSize
+from edgeyard.passes.nodes import attribute, dims, is_float, kind, operand, operands
+
+# A CPU core does about this many MACs in the time that it moves a float. GPUs and the MyriadX do
+# more, so a rewrite that trades MACs for traffic must win by a margin here to be taken.
+MACS_PER_ELEMENT = 16
+MACS_PER_NODE = 1000
+# Kernels work on blocks of channels, so a part of a block costs a whole one.
+CHANNEL_BLOCK = 8
+# Work that depends only on slow-changing inputs is shared by many frames.
+STATIC_SHARE = 1e-3
+_VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+_PICKS = frozenset({"Gather", "GatherElements", "GatherND", "Slice"})
+
+
+def _sizes(value: ir.Value) -> list[int]:
+    """The shape, taking an unknown batch as 1 and any other unknown size as typical."""
+    return [(32 if axis else 1) if size is None else size for axis, size in enumerate(dims(value))]
+
+
+def elements(value: ir.Value) -> int:
+    return math.prod(_sizes(value))
+
+
+def macs(node: ir.Node) -> int:
+    """Of convolutions and matrix products, as papers count them."""
+    match kind(node):
+        case "Conv" | "DeformConv":
+            return elements(node.outputs[0]) * math.prod(_sizes(operand(node, 1))[1:])
+        case "ConvTranspose":
+            return elements(operand(node, 0)) * math.prod(_sizes(operand(node, 1))[1:])
+        case "MatMul" | "Gemm":
+            left = _sizes(operand(node, 0)) or [1]
+            return elements(node.outputs[0]) * left[0 if attribute(node, "transA") else -1]
+    return 0
+
+
+def _arithmetic(node: ir.Node) -> float:
+    match kind(node):
+        case "Conv" if len(weight := _sizes(operand(node, 1))) > 2:
+            outputs, inputs = weight[0] // attribute(node, "group", 1), weight[1]
+            if inputs == 1 and attribute(node, "group", 1) > 1:
+                return 2 * macs(node)  # depthwise kernels reuse nothing
+            return macs(node) * _whole_blocks(outputs) * _whole_blocks(inputs) / (outputs * inputs)
+        case "AveragePool" | "MaxPool":
+            return 2 * elements(node.outputs[0]) * math.prod(attribute(node, "kernel_shape"))
+        case "Resize" if attribute(node, "mode", "nearest") != "nearest":
+            return MACS_PER_ELEMENT * elements(node.outputs[0])
+    return macs(node)
+
+
+def _whole_blocks(channels: int) -> int:
+    return math.ceil(channels / CHANNEL_BLOCK) * CHANNEL_BLOCK
+
+
+def cost(node: ir.Node) -> float:
+    """An estimate in MACs, for choosing between equal graphs. It is never shown as a time."""
+    if kind(node) in _VIEWS:
+        return 1
+    written = sum(elements(value) for value in node.outputs)
+    read = written if kind(node) in _PICKS else sum(elements(value) for value in operands(node))
+    total = _arithmetic(node) + MACS_PER_ELEMENT * (read + written) + MACS_PER_NODE
+    return total * STATIC_SHARE if is_static(node.outputs[0]) else total
+
+
+def is_static(value: ir.Value) -> bool:
+    return value.const_value is not None or value.meta.get("static", False)
+
+
+def measure(graph: ir.Graph) -> GraphSize:
+    return GraphSize(
+        nodes=len(graph),
+        macs=sum(macs(node) for node in graph),
+        parameters=sum(elements(value) for value in graph.initializers.values() if is_float(value)),
+    )

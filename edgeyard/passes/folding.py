@@ -1,0 +1,80 @@
+"""The folds, in order, repeated until the graph stops changing."""
+
+import onnx
+import onnx_ir as ir
+import onnx_ir.passes.common as common
+
+from edgeyard.errors import InputError, gist
+from edgeyard.passes.constants import fold_constants
+from edgeyard.passes.contract import Journal
+from edgeyard.passes.early_work import early_work
+from edgeyard.passes.enlarged_convs import enlarged_convs
+from edgeyard.passes.gates import gates
+from edgeyard.passes.linear_regions import linear_regions
+from edgeyard.passes.matrix_chains import matrix_chains
+from edgeyard.passes.painted_borders import painted_borders
+from edgeyard.passes.plain_forms import plain_forms
+from edgeyard.passes.sibling_convs import sibling_convs
+from edgeyard.passes.split_convs import split_convs
+from edgeyard.passes.transposed_convs import transposed_convs
+
+OLDEST_OPSET = 13
+MOST_ROUNDS = 4
+FOLDS = (
+    fold_constants,
+    plain_forms,
+    painted_borders,
+    linear_regions,
+    transposed_convs,
+    early_work,
+    split_convs,
+    enlarged_convs,
+    matrix_chains,
+    gates,
+)
+
+
+def apply_folds(journal: Journal) -> None:
+    # Each pass runs again only if another has changed the graph since it last ran.
+    idle = 0
+    for step in FOLDS * MOST_ROUNDS:
+        idle = 1 if journal.apply(step) else idle + 1
+        if idle == len(FOLDS):
+            break
+    # Last, because its Split would hide the branches from the others.
+    journal.apply(sibling_convs)
+
+
+def editable(proto: onnx.ModelProto) -> ir.Model:
+    """The form that passes work on: no functions, weights as constants, opset 13 or later."""
+    opset = next(
+        (entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), 0
+    )
+    if not opset or not proto.graph.output:
+        raise InputError("This is not a whole ONNX model. Export it again.")
+    if opset < OLDEST_OPSET:
+        try:
+            proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+        except Exception as error:
+            raise InputError(
+                f"The graph cannot be raised from opset {opset} ({gist(error)}). Export it again "
+                f"at opset {OLDEST_OPSET} or later."
+            ) from error
+    model = ir.serde.deserialize_model(proto)
+    model.ir_version = max(model.ir_version, 7)
+    ir.passes.Sequential(
+        common.InlinePass(),
+        common.RemoveInitializersFromInputsPass(),
+        common.TopologicalSortPass(),
+        common.NameFixPass(),
+    )(model)
+    return model
+
+
+def fold(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A new model that computes the same outputs with its training branches folded away."""
+    if not isinstance(model, onnx.ModelProto):
+        raise InputError(f"fold takes a ModelProto, not {type(model).__name__}. Use onnx.load.")
+    journal = Journal(editable(model))
+    apply_folds(journal)
+    return ir.serde.serialize_model(journal.model)

@@ -1,0 +1,23 @@
+"""The lowerings, in order: each may leave operators for the later ones."""
+
+from edgeyard.passes.constants import fold_constants
+from edgeyard.passes.contract import Journal
+from edgeyard.passes.linear_regions import linear_regions
+from edgeyard.passes.lower_elementwise import lower_elementwise
+from edgeyard.passes.lower_norms import lower_norms
+from edgeyard.passes.lower_opset import lower_opset
+from edgeyard.passes.lower_resize import lower_resize
+from edgeyard.passes.narrow_rows import narrow_rows
+from edgeyard.passes.plain_forms import plain_forms
+from edgeyard.targets import Target
+
+LOWERINGS = (lower_resize, lower_norms, lower_elementwise)
+
+
+def apply_lowerings(journal: Journal, target: Target) -> None:
+    if sum(journal.apply(lowering(target)) for lowering in LOWERINGS):
+        # What was written out may start or end with a scale that a convolution can take in.
+        for step in (fold_constants, plain_forms, linear_regions):
+            journal.apply(step)
+    journal.apply(narrow_rows(target))
+    journal.apply(lower_opset(target))

@@ -1,0 +1,84 @@
+"""Which nodes a target cannot take."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+
+import onnx
+import onnx_ir as ir
+
+from edgeyard.errors import CompileError, some
+from edgeyard.passes.contract import Pass, Rule, node_pass
+from edgeyard.passes.editor import Editor
+from edgeyard.passes.nodes import attribute, constant, dims, kind, module_of, operand, static_dims
+from edgeyard.targets import Target
+
+Lowering = Callable[[Target], Pass]
+
+
+def features(node: ir.Node) -> Iterator[str]:
+    """The operator, and each use of it that only some targets have."""
+    yield kind(node)
+    match kind(node):
+        case "Resize":
+            if attribute(node, "antialias"):
+                yield "Resize:antialias"
+            if attribute(node, "mode") == "cubic":
+                yield "Resize:cubic"
+        case "GridSample" if len(dims(operand(node, 0))) > 4:
+            yield "GridSample:5-D"
+        case "MaxPool" if len(node.outputs) > 1 and node.outputs[1].name:
+            yield "MaxPool:indices"
+        case "TopK" if (k := constant(operand(node, 1))) is not None and k.item() >= 3840:
+            yield "TopK:3840-or-more"
+
+
+def lacking(node: ir.Node, target: Target) -> str | None:
+    """What the target lacks for this node, if anything."""
+    if node.domain:
+        return None if node.domain in target.domains else kind(node)
+    if not onnx.defs.has(node.op_type, target.opset):
+        return node.op_type
+    if target.operators is not None and node.op_type not in target.operators:
+        return node.op_type
+    return next((feature for feature in features(node) if feature in target.lacks), None)
+
+
+def lowering(name: str, kinds: Collection[str]) -> Callable[[Rule], Lowering]:
+    """Make a pass of a rule that is offered only the nodes that the target cannot take."""
+
+    def decorate(rule: Rule) -> Lowering:
+        def for_target(target: Target) -> Pass:
+            def guarded(edit: Editor, node: ir.Node) -> None:
+                if lacking(node, target):
+                    rule(edit, node)
+
+            return node_pass(name, kinds)(guarded)
+
+        return for_target
+
+    return decorate
+
+
+def require_supported(model: ir.Model, target: Target, stuck: dict[ir.Node, str]) -> None:
+    """Name every operator that the target cannot take, with the modules that it came from."""
+    places: dict[str, dict[str, None]] = defaultdict(dict)
+    for node in model.graph.all_nodes():
+        problem = lacking(node, target) or stuck.get(node)
+        sized = all(static_dims(value) is not None for value in node.inputs if value is not None)
+        if not problem and not target.on_host and sized and _has_unknown_size(node):
+            problem = f"{kind(node)} with a size that depends on the data"
+        if problem:
+            places[problem][module_of(node) or f"the top level ({node.name})"] = None
+    if places:
+        lines = [
+            f"  {problem.replace(':', ' with ')} in {some(modules, len(modules))}"
+            for problem, modules in places.items()
+        ]
+        raise CompileError(
+            "\n".join([f"The {target.name} target cannot take these operators:", *lines])
+            + "\nReplace them in the model, or move that step out of it and onto the host."
+        )
+
+
+def _has_unknown_size(node: ir.Node) -> bool:
+    return any(value.shape is not None and static_dims(value) is None for value in node.outputs)
