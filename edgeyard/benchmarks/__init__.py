@@ -1,0 +1,1 @@
+"""Timing bundles, and the results that record it."""

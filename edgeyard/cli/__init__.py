@@ -1,0 +1,66 @@
+"""The `edgeyard` command: arguments in, tables out.
+
+Commands import what they need when they run, so that `--help` is instant.
+"""
+
+import logging
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import edgeyard
+from edgeyard.cli import describe, export, run
+from edgeyard.errors import EdgeyardError
+
+app = typer.Typer(
+    help=edgeyard.__doc__,
+    epilog="Exit status: 0 done, 1 failed verification, 2 bad input or a missing prerequisite.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in (export.export, run.run, run.build, run.bench, describe.models, describe.info):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"edgeyard {edgeyard.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
+    ] = False,
+) -> None:
+    pass
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"[{record.relativeCreated / 1000:5.1f} s] {record.getMessage()}", file=sys.stderr)
+
+
+def main() -> None:
+    log = logging.getLogger("edgeyard")
+    log.handlers, log.propagate = [_Progress()], False
+    log.setLevel(logging.INFO)
+    # Unwind as for Ctrl-C, so that a compiler is stopped and a half-written bundle removed.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        app(prog_name="edgeyard")
+    except EdgeyardError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        place = f": {error.filename}" if error.filename else ""
+        print(
+            f"Error: {error.strerror or error}{place}. Mend that, and try again.", file=sys.stderr
+        )
+        sys.exit(2)

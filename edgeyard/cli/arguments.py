@@ -1,0 +1,81 @@
+"""Arguments that several commands share, and reading the compound ones."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from edgeyard.errors import InputError
+
+BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder made by export.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: every core.")]
+Horizon = Annotated[
+    Path | None,
+    typer.Option(
+        help="A folder of horizon masks named as the frames, one mask, or a CSV with the columns "
+        "frame, roll and pitch (degrees). Default: imus/ beside images/."
+    ),
+]
+IntrinsicsText = Annotated[
+    str | None, typer.Option(metavar="FX,FY,CX,CY", help="The camera's, for a CSV of angles.")
+]
+
+
+def numbers(text: str | None, count: int, option: str) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        values = tuple(float(part) for part in text.replace(",", " ").split())
+    except ValueError:
+        values = ()
+    if len(values) != count or not all(map(math.isfinite, values)):
+        raise InputError(f"{option} takes {count} numbers with commas between, not '{text}'.")
+    return values
+
+
+def shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*([x×X,][1-9]\d*)*", text):
+        raise InputError(f"'{text}' is not a shape. Write it like 1x3x224x224 or 384x512.")
+    return tuple(int(size) for size in re.findall(r"\d+", text))
+
+
+def frame_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    sizes = shape(text)
+    if len(sizes) > 2:
+        raise InputError(f"'{text}' is not a size. Write HEIGHTxWIDTH, like 384x512.")
+    return sizes[0], sizes[-1]
+
+
+def settings(pairs: list[str]) -> dict[str, Any]:
+    """Values are read as JSON where they are that, and are text otherwise."""
+    options = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not name or not equals:
+            raise InputError(f"--set takes OPTION=VALUE, not '{pair}'.")
+        spelled = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+        try:
+            options[name] = json.loads(spelled)
+        except ValueError:
+            options[name] = text
+    return options
+
+
+def class_names(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    if "," not in text and (Path(text).suffix or Path(text).is_file()):
+        try:
+            names = Path(text).read_text(encoding="utf-8-sig").strip().splitlines()
+        except UnicodeDecodeError:
+            raise InputError(f"{text} is not UTF-8 text. Save it as that.") from None
+    else:
+        names = text.split(",")
+    if not names or not all(name.strip() for name in names):
+        raise InputError(f"A class in '{text}' has no name. Name each one.")
+    return [name.strip() for name in names]

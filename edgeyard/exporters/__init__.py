@@ -1,0 +1,1 @@
+"""Capture, the export pipeline, and one compile step a target."""

@@ -1,0 +1,46 @@
+"""The archive from which depthai 3 sets up a pipeline."""
+
+import io
+import json
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from edgeyard.manifest import Manifest, TensorSpec
+
+_LAYOUTS = {1: "C", 2: "NC", 3: "NCD", 4: "NCHW", 5: "NCDHW"}
+_RESIZE_MODES = {"stretch": "STRETCH", "letterbox": "LETTERBOX", "crop": "CROP"}
+
+
+def write_archive(path: Path, blob: Path, manifest: Manifest, types: Mapping[str, str]) -> None:
+    def tensor(spec: TensorSpec) -> dict[str, Any]:
+        shape = list(spec.shape) or [1]
+        layout = _LAYOUTS.get(len(shape))
+        return {"name": spec.name, "dtype": types[spec.name], "shape": shape, "layout": layout}
+
+    def source(spec: TensorSpec) -> dict[str, Any]:
+        if manifest.task is None or spec.name != "image":
+            return {"input_type": "raw", "preprocessing": {}}
+        # The blob normalises, so depthai must not.
+        steps = {"mean": [0, 0, 0], "scale": [1, 1, 1], "dai_type": "BGR888p"}
+        resize = {"resize_mode": _RESIZE_MODES[manifest.task.frame.fit]}
+        return {"input_type": "image", "preprocessing": steps | resize}
+
+    name = manifest.model.name + (" (untrained)" if manifest.model.untrained else "")
+    model = {
+        "metadata": {"name": name, "path": blob.name, "precision": "float16"},
+        "inputs": [tensor(spec) | source(spec) for spec in manifest.inputs if spec.name in types],
+        "outputs": [tensor(spec) for spec in manifest.outputs],
+        "heads": [],
+    }
+    config = json.dumps({"config_version": "1.0", "model": model}, indent=1).encode()
+    with tarfile.open(path, "w") as archive, blob.open("rb") as file:
+        # Fresh entries, which carry no user name and no date.
+        for entry, size, contents in (
+            ("config.json", len(config), io.BytesIO(config)),
+            (blob.name, blob.stat().st_size, file),
+        ):
+            info = tarfile.TarInfo(entry)
+            info.size = size
+            archive.addfile(info, contents)

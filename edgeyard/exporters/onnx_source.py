@@ -1,0 +1,95 @@
+"""An `.onnx` file as the source."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from edgeyard import storage
+from edgeyard.errors import InputError, gist, some
+from edgeyard.exporters.source import Request, Source, blank
+from edgeyard.manifest import Origin, TensorSpec
+from edgeyard.passes.folding import editable
+from edgeyard.passes.nodes import dims
+from edgeyard.runtimes.onnx_runtime import Session
+
+
+def onnx_source(path: Path, request: Request) -> Source:
+    if request.weights or request.options:
+        raise InputError(
+            f"{path} holds its own weights and structure. Leave out --weights and --set."
+        )
+    try:
+        # This refuses external weights that lie outside the file's folder.
+        proto = onnx.load(path)
+    except Exception as error:
+        raise InputError(
+            f"{path} cannot be read as ONNX ({gist(error)}). Export it again."
+        ) from error
+    model = editable(proto)
+    examples = _examples(model.graph, request)
+    _fix_shapes(model.graph, examples)
+    session = cache(lambda: Session(path))
+    origin = Origin(
+        name=path.name,
+        weights=path.name,
+        weights_sha256=storage.sha256(path),
+        untrained=request.untrained or "edgeyard.untrained" in model.metadata_props,
+    )
+    source = Source(origin, None, lambda: model, lambda x: session().infer(x), examples, False)
+    return replace(
+        source, task=request.adjust(None), examples_are_real=request.example_inputs is not None
+    )
+
+
+def _examples(graph: ir.Graph, request: Request) -> dict[str, np.ndarray]:
+    names = [value.name or "" for value in graph.inputs]
+    given = request.example_inputs
+    if given is not None and not isinstance(given, Mapping):
+        given = dict(
+            zip(names, given if isinstance(given, tuple | list) else [given], strict=False)
+        )
+    shapes = {spec.name: spec.shape for spec in request.inputs}
+    if unknown := {*shapes, *(given or ())} - set(names):
+        raise InputError(f"The graph has no input {some(unknown)}. It has {some(names, 9)}.")
+    examples = {}
+    for name, value in zip(names, graph.inputs, strict=True):
+        if not isinstance(value.type, ir.TensorType):
+            raise InputError(
+                f"The input '{name}' is not a tensor. Export a model that takes tensors."
+            )
+        dtype, declared = value.type.dtype.numpy(), dims(value)
+        # An open batch is one frame on an edge device.
+        shape = shapes.get(name, (declared[0] or 1, *declared[1:]) if declared else ())
+        if given and name in given:
+            shape = np.shape(given[name])
+        elif None in shape or (value.shape is None and name not in shapes):
+            raise InputError(
+                f"The input '{name}' has the open shape {value.shape}. "
+                f"Fix it, as in --input {name}:1x3x224x224"
+            )
+        if value.shape is not None and (
+            len(shape) != len(declared)
+            or any(old not in (None, new) for old, new in zip(declared, shape, strict=True))
+        ):
+            raise InputError(
+                f"The graph fixes '{name}' as {value.shape}. Export it again to change that."
+            )
+        stand_in = blank(TensorSpec(name=name, shape=shape, dtype=dtype.name))
+        examples[name] = np.asarray(given[name], dtype) if given and name in given else stand_in
+    return examples
+
+
+def _fix_shapes(graph: ir.Graph, examples: Mapping[str, np.ndarray]) -> None:
+    for value in graph.inputs:
+        value.shape = ir.Shape(examples[value.name or ""].shape)
+    for node in graph:
+        node.metadata_props.clear()
+        node.doc_string = None
+        for value in node.outputs:
+            if value.shape is not None and not value.shape.is_static():
+                value.shape = None
