@@ -19,6 +19,8 @@ from edgeyard.manifest import FORMAT, FORMAT_VERSION, Manifest
 
 MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
+STATIC_GRAPH = "static.onnx"
+TOKENIZER = "tokenizer.json"
 PROBE = "probe.npz"
 BLOB = "model.blob"
 NN_ARCHIVE = "model.tar"
@@ -70,11 +72,12 @@ class Bundle:
             )
         return path
 
-    def probe(self) -> tuple[Tensors, Tensors]:
-        """A generated input for the graph, and the outputs that the source model gave for it."""
+    def probe(self, whole_model: bool = False) -> tuple[Tensors, Tensors]:
+        """A generated input for the per-frame graph, and what the source model gave for it."""
+        inputs = self.manifest.model_inputs if whole_model else self.manifest.inputs
         with np.load(self.file(PROBE)) as stored:
             return (
-                {spec.name: stored[f"input/{spec.name}"] for spec in self.manifest.inputs},
+                {spec.name: stored[f"input/{spec.name}"] for spec in inputs},
                 {spec.name: stored[f"output/{spec.name}"] for spec in self.manifest.outputs},
             )
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
 
 FORMAT = "edgeyard-bundle"
 FORMAT_VERSION = 1
@@ -11,6 +11,7 @@ UNTRAINED = "UNTRAINED: random weights, so the answers mean nothing"
 Fit = Literal["stretch", "letterbox", "crop"]
 Interpolation = Literal["nearest", "linear", "area", "pillow-bilinear", "pillow-bicubic"]
 ImageLayout = Literal["rgb-interleaved", "bgr-planar"]
+Side = Annotated[int, Field(gt=0, le=4096)]
 # A plain name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
 
@@ -33,7 +34,7 @@ class TensorSpec(Record):
 class FrameSpec(Record):
     """How a camera frame becomes the graph's `image` input."""
 
-    size: tuple[PositiveInt, PositiveInt]
+    size: tuple[Side, Side]
     fit: Fit = "stretch"
     interpolation: Interpolation = "area"
     crop_fraction: float = Field(default=1.0, gt=0, le=2)
@@ -44,10 +45,14 @@ class FrameSpec(Record):
 
 
 class TaskSpec(Record):
-    kind: Literal["segmentation", "classification"]
+    kind: Literal["segmentation", "classification", "grounding"]
     frame: FrameSpec
     classes: tuple[str, ...] = ()
     horizon: bool = False
+    radar: bool = False
+    # The length of a prompt, with its two markers. Zero for a model that takes none.
+    tokens: int = Field(default=0, ge=0, le=512)
+    min_score: float = Field(default=0.3, gt=0, lt=1)
 
 
 class Origin(Record):
@@ -108,8 +113,13 @@ class Manifest(Record):
     opset: int
     # The largest relative L2 error allowed, at export and of every engine built later.
     tolerance: float
+    # Where the precision is lower, the nodes that stay in FP32.
+    fp32_nodes: tuple[str, ...] = ()
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    # The inputs of `static.onnx`, whose outputs are among `inputs`.
+    static_inputs: tuple[TensorSpec, ...] = ()
+    static_outputs: tuple[str, ...] = ()
     task: TaskSpec | None = None
     target_facts: dict[str, int | str] = {}
     passes: tuple[PassRecord, ...] = ()
@@ -117,3 +127,9 @@ class Manifest(Record):
     verification: Verification = Verification(checks=())
     tools: dict[str, str] = {}
     files: dict[FileName, str] = {}
+
+    @property
+    def model_inputs(self) -> tuple[TensorSpec, ...]:
+        """The inputs of the whole model, before it was split."""
+        per_frame = (spec for spec in self.inputs if spec.name not in self.static_outputs)
+        return (*per_frame, *self.static_inputs)

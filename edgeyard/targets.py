@@ -42,7 +42,7 @@ _NO_TENSORRT_HAS = _words("""
     QLinearConv QLinearMatMul SequenceAt SequenceConstruct SequenceEmpty SequenceErase
     SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss SplitToSequence
     StringNormalizer TfIdfVectorizer Unique
-    DeformConv Resize:antialias GridSample:5-D MaxPool:indices TopK:3840-or-more
+    DeformConv Einsum Resize:antialias GridSample:5-D MaxPool:indices TopK:3840-or-more
 """)
 _CAME_AFTER_8_6 = _words("Gelu HardSwish Mish STFT")
 
@@ -66,6 +66,8 @@ TARGETS = {
             opset=20,
             precisions=("fp32",),
             on_host=True,
+            # Its releases for Python 3.10 have no DeformConv.
+            lacks=_words("DeformConv"),
             domains=_words("ai.onnx.ml com.microsoft"),
         ),
         Target(

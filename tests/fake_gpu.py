@@ -97,7 +97,12 @@ class Engine:
 def tensorrt(version, cuda):
     trt = types.ModuleType("tensorrt")
     trt.__version__, trt.cuda, trt.gain, trt.builds = version, cuda, 1, []
-    trt.ILogger, trt.TensorIOMode = rtx.ILogger, rtx.TensorIOMode
+    trt.ILogger, trt.TensorIOMode, trt.float32, trt.pinned = (
+        rtx.ILogger,
+        rtx.TensorIOMode,
+        rtx.float32,
+        [],
+    )
     major = int(version.partition(".")[0])
     creation = {
         8: ["EXPLICIT_BATCH"],
@@ -105,7 +110,9 @@ def tensorrt(version, cuda):
         11: ["STRONGLY_TYPED"],
     }
     trt.NetworkDefinitionCreationFlag = enum.IntEnum("Creation", creation[major], start=0)
-    trt.BuilderFlag = enum.Enum("BuilderFlag", ["TF32", *(["FP16"] if major < 11 else [])])
+    trt.BuilderFlag = enum.Enum(
+        "BuilderFlag", ["TF32", *(["FP16", "OBEY_PRECISION_CONSTRAINTS"] if major < 11 else [])]
+    )
 
     def stamp():
         return f"{version} {cuda.name}\n".encode()
@@ -116,7 +123,9 @@ def tensorrt(version, cuda):
 
         def parse(self, graph):
             self.network.graph = graph
-            return self.real.parse(graph)
+            parsed = self.real.parse(graph)
+            self.network.num_layers = self.network.real.num_layers
+            return parsed
 
     class Builder:
         def __init__(self, logger):
@@ -127,7 +136,14 @@ def tensorrt(version, cuda):
             real = self.real.create_network(
                 1 << int(rtx.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
             )
-            return types.SimpleNamespace(real=real, flags=flags)
+
+            def get_layer(index):
+                name = real.get_layer(index).name
+                return types.SimpleNamespace(
+                    name=name, set_output_type=lambda *_: trt.pinned.append(name)
+                )
+
+            return types.SimpleNamespace(real=real, flags=flags, get_layer=get_layer)
 
         def create_builder_config(self):
             flags = {trt.BuilderFlag.TF32}

@@ -136,3 +136,15 @@ def contents(folder):
     return {
         path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
     }
+
+
+def with_grounding_weights(model):
+    """Recipe weights for NanoMVG, with its offsets within a few pixels and its fusion near unit gain.
+
+    Left as they are, they scatter the samples over the map, and rounding the weights to FP16 alone
+    then moves PyTorch's own outputs by about 1%.
+    """
+    for fusion in with_recipe_weights(model).fusion:
+        fusion.deform.offsets.weight.data *= 0.1
+        fusion.text.weight.data *= 0.25
+    return model

@@ -67,7 +67,7 @@ def test_other_backbones_have_the_papers_widths(name, options, backbone, channel
         ("ewasr_resnet18_imo", {}, "Did you mean ewasr_resnet18_imu"),
         ("ewasr_resnet18", {"mixr": "C"}, "no option 'mixr'"),
         ("ewasr_resnet18", {"mixer": "CX"}, "letters ACPS"),
-        ("ewasr_resnet18", {"project": "no"}, "like False"),
+        ("ewasr_resnet18", {"project": "no"}, "like false"),
         ("ewasr_resnet18", {"backbone": "vit_b_32"}, "no feature maps"),
         ("timm/resnet18x", {}, "Close names"),
         ("wasr_resnet50", {"weights": "published"}, "no published weights"),

@@ -236,3 +236,26 @@ def test_unclear_angles_are_refused(tmp_path, text, message):
     (tmp_path / "angles.csv").write_text(text)
     with pytest.raises(edgeyard.InputError, match=message):
         horizon_source(tmp_path / "angles.csv", INTRINSICS)("007", (64, 96))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("image_dir: images\nimu_dir: imus\nmask_dir: masks\nimage_list: 0001\n", ["b.1"]),
+        (
+            "\ufeff# all\r\nimage_dir: .\\images\\\r\nimu_dir: 'imus/'\r\nimage_list:\r\n",
+            ["a", "b.1"],
+        ),
+        ("image_dir: images\nimu_dir: imus\nImage-List: 0001\n", "Write it as image_list"),
+        ("image_dir: pictures\n", "does not exist"),
+        ("image_dir: [images\n", "not valid YAML"),
+    ],
+)
+def test_a_data_sets_yaml(cli, ewasr_bundle, data, tmp_path, text, expected):
+    (data / "0001").write_text("b.1\r\n\r\n")
+    (data / "val.yaml").write_text(text, encoding="utf-8")
+    outcome = cli("run", ewasr_bundle().path, data / "val.yaml", "-o", tmp_path / "out")
+    if isinstance(expected, str):
+        assert (outcome.status, expected in outcome.err) == (2, True)
+    else:
+        assert sorted(path.stem for path in (tmp_path / "out/masks").iterdir()) == expected

@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import onnx
 import pytest
 import tensorrt_rtx_bindings as rtx
@@ -82,6 +83,17 @@ def test_one_builder_for_every_release(exported, tmp_path, gpu, cli, version, pr
         assert cli("build", bundle).status == 0
     assert trt.builds == [flags]
     assert trt.cuda.memory == {}
+
+
+def test_sampling_stays_in_fp32_and_is_pinned_on_8_6(gpu, tmp_path):
+    trt, g = gpu("8.6.2"), Graph()
+    along = np.linspace(-1, 1, 300).reshape(1, 1, 300, 1).repeat(2, 3)
+    grid = g.Add(g.Mul(g.Tanh(g.input(1, 1, 300, 2)), 0.01), along)
+    onnx.save(g.model(g.GridSample(g.input(1, 2, 300, 300), grid)), tmp_path / "m.onnx")
+    manifest = edgeyard.export(tmp_path / "m.onnx", out=tmp_path / "b", target="tensorrt").manifest
+    assert [name.partition("/")[2] for name in manifest.fp32_nodes] == ["Mul", "Add", "GridSample"]
+    assert trt.pinned == list(manifest.fp32_nodes)
+    assert "OBEY_PRECISION_CONSTRAINTS" in trt.builds[0]
 
 
 def test_with_tensorrt_present_export_builds_and_runs_the_engine(gpu, tmp_path):

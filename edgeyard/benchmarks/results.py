@@ -13,6 +13,8 @@ from edgeyard.manifest import Origin, Record
 from edgeyard.runtimes.backend import usable_cores
 
 STAGES = ("preprocess", "inference", "postprocess")
+# Paid when a slow-changing input changes, and so not part of a frame's total.
+STATIC = "static"
 
 
 class Environment(Record):
@@ -47,7 +49,7 @@ class Result(Record):
     runtime: str
     threads: int | None
     frame_size: tuple[int, int] | None
-    # By stage, and for their sum under "total".
+    # By stage, and for a frame's three together under "total".
     latency_ms: dict[str, Latency]
     # Frames handled one after another: 1000 over the mean total.
     fps: float

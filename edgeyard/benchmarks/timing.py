@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from edgeyard.benchmarks.results import STAGES, Latency, Report, Result, environment
+from edgeyard.benchmarks.results import STAGES, STATIC, Latency, Report, Result, environment
 from edgeyard.bundle import GRAPH
 from edgeyard.errors import InputError, VerificationError
 from edgeyard.runtimes import agreement
@@ -19,7 +19,7 @@ log = logging.getLogger("edgeyard")
 FEWEST_RUNS, MOST_RUNS = 20, 100_000
 # Bundles take turns this long: short enough to share any drift, long enough to keep caches warm.
 TURN_S = 0.25
-WARM_UP_RUNS = 3
+WARM_UP_RUNS, STATIC_RUNS = 3, 20
 LARGEST_FRAME_SIDE = 16384
 
 
@@ -40,18 +40,34 @@ class Trial:
                 "Export it again on this machine to find the cause."
             )
         task = runner.task
-        self._inputs = task.example(frame_size) if isinstance(task, FrameTask) else feeds
+        self._inputs = (
+            task.example(frame_size)
+            if isinstance(task, FrameTask)
+            else runner.bundle.probe(whole_model=True)[0]
+        )
         self._frame_size = self._inputs["image"].shape[:2] if runner.manifest.task else None
 
     def run_once(self) -> tuple[float, float, float]:
         task, backend, clock = self.runner.task, self.runner.backend, self._clock
         start = clock()
-        feeds = task.prepare(self._inputs)
+        feeds = self.runner.prepare(self._inputs)
         prepared = clock()
         outputs = backend.infer(feeds)
         inferred = clock()
         task.finish(outputs, self._inputs)
         return prepared - start, inferred - prepared, clock() - inferred
+
+    def time_static_stage(self) -> list[float]:
+        """Milliseconds to take in a new prompt, or other new slow-changing inputs."""
+        if (static := self.runner.static) is None:
+            return []
+        feeds, samples = self.runner.task.prepare(self._inputs), []
+        for _ in range(STATIC_RUNS):
+            static.forget()
+            start = self._clock()
+            static(feeds)
+            samples.append(1000 * (self._clock() - start))
+        return samples
 
     def is_done(self, seconds: float, runs: int | None) -> bool:
         count = len(self.samples)
@@ -69,6 +85,8 @@ class Trial:
         manifest, backend = self.runner.manifest, self.runner.backend
         stages = dict(zip(STAGES, 1000 * np.array(self.samples).T, strict=True))
         total = np.sum(list(stages.values()), axis=0)
+        if static := self.time_static_stage():
+            stages[STATIC] = np.array(static)
         return Result(
             bundle=self.runner.bundle.path.resolve().name,
             model=manifest.model,

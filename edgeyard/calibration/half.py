@@ -4,74 +4,104 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeyard.passes.contract import Outcome, Pass
-from edgeyard.passes.nodes import constant, kind
-from edgeyard.runtimes.emulator import cast_node, retype, retype_attributes
+from edgeyard.passes.nodes import constant, kind, operand, operands
+from edgeyard.runtimes.emulator import FLOAT, HALF, cast_node, retype, retype_attributes
 from edgeyard.targets import Target
 
-FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 # Inputs that ONNX fixes as float32.
 _STAY_FLOAT = {("Resize", 1), ("Resize", 2), *(("NonMaxSuppression", index) for index in range(5))}
+_GRID_ARITHMETIC = frozenset({"Add", "Concat", "Div", "Mul", "Reshape", "Sub", "Transpose"})
 
 
 def to_half(target: Target) -> Pass:
     def run(model: ir.Model) -> Outcome:
-        top = model.graph
-        float_outputs = [value for value in top.outputs if value.dtype == FLOAT]
-        for graph in (top, *top.subgraphs()):
-            for value in list(graph.initializers.values()):
-                if value.dtype == FLOAT:
-                    _convert_constant(graph, value, target.smallest_guard)
-            for node in list(graph):
-                retype_attributes(node, FLOAT, HALF)
-                _cast_fixed_inputs(graph, node)
-                for value in node.outputs:
-                    retype(value, FLOAT, HALF)
-            for value in graph.inputs if graph is not top else ():
-                retype(value, FLOAT, HALF)
-        for value in top.inputs:
-            if value.dtype == FLOAT and (uses := value.uses()):
-                cast = cast_node(value, HALF, f"{value.name}.half")
-                top.insert_before(top[0], cast)
-                for node, index in uses:
-                    node.replace_input_with(index, cast.outputs[0])
-        for index, value in enumerate(top.outputs):
-            if value in float_outputs and value.dtype == HALF:
+        graph = model.graph
+        kept = _needing_fp32(graph) if "fp32" in target.precisions else set()
+        floats = {value for value in graph.outputs if value.dtype == FLOAT}
+        converter = _Converter(graph, target.smallest_guard)
+        for node in list(graph):
+            converter.convert(node, FLOAT if node in kept else HALF)
+        for index, value in enumerate(graph.outputs):
+            if value in floats and value.dtype == HALF:
                 name, value.name = value.name or "", f"{value.name}.half"
-                top.append(cast := cast_node(value, FLOAT, name))
-                top.outputs[index] = cast.outputs[0]
+                graph.append(cast := cast_node(value, FLOAT, name))
+                graph.outputs[index] = cast.outputs[0]
+        for name, value in list(graph.initializers.items()):
+            if not value.uses() and not value.is_graph_output():
+                del graph.initializers[name]
         return Outcome(1)
 
     return Pass("convert to FP16", run)
 
 
-def _convert_constant(graph: ir.Graph, value: ir.Value, smallest: float) -> None:
-    array = np.asarray(constant(value))
-    uses = [(node, index) for node, index in value.uses() if (kind(node), index) not in _STAY_FLOAT]
-    if not uses and not value.is_graph_output():
-        return
-    if array.size == 1 and all(kind(node) in ("Add", "Clip", "Max") for node, _ in uses):
-        # A guard against dividing by zero must not itself become zero.
-        array = np.sign(array) * smallest if abs(array.item()) < SMALLEST_HALF else array
-    if all(kind(node) in ("Add", "Clip", "Max", "Min", "Where") for node, _ in uses):
-        # A mask of -1e12 means "very low", and stays finite.
-        array = np.where(np.isinf(array), array, array.clip(-LARGEST_HALF, LARGEST_HALF))
-    with np.errstate(over="ignore"):  # verification names the layer
-        tensor = ir.tensor(np.asarray(array, np.float16, order="C"))
-    if len(uses) == len(value.uses()):
-        value.const_value = tensor
-        retype(value, FLOAT, HALF)
-        return
-    half = ir.val(f"{value.name}.half", HALF, value.shape, const_value=tensor)
-    graph.register_initializer(half)
-    for node, index in uses:
-        node.replace_input_with(index, half)
+def fp32_nodes(graph: ir.Graph) -> list[str]:
+    """The nodes of a converted graph that still compute in FP32."""
+    return [n.name or "" for n in graph if n.outputs[0].dtype == FLOAT and kind(n) != "Cast"]
 
 
-def _cast_fixed_inputs(graph: ir.Graph, node: ir.Node) -> None:
-    for index, value in enumerate(node.inputs):
-        if (kind(node), index) in _STAY_FLOAT and value is not None and value.dtype == HALF:
-            graph.insert_before(
-                node, cast := cast_node(value, FLOAT, f"{node.name}.in{index}.float")
+def _needing_fp32(graph: ir.Graph) -> set[ir.Node]:
+    """Control flow, and sampling with its grid: in FP16 a grid is off by hundredths of a pixel."""
+    kept = {node for node in graph if _nested(node) or kind(node) == "GridSample"}
+    grids = [operand(node, 1) for node in kept if kind(node) == "GridSample"]
+    while grids:
+        node = grids.pop().producer()
+        if node is not None and kind(node) in _GRID_ARITHMETIC and node not in kept:
+            kept.add(node)
+            grids += operands(node)
+    return kept
+
+
+def _nested(node: ir.Node) -> list[ir.Node]:
+    bodies = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
+    return [inner for body in bodies for inner in body.all_nodes()]
+
+
+class _Converter:
+    def __init__(self, graph: ir.Graph, smallest_guard: float) -> None:
+        self._graph, self._smallest_guard = graph, smallest_guard
+        self._floats = {
+            v for v in ir.convenience.create_value_mapping(graph).values() if v.dtype == FLOAT
+        }
+        self._twins: dict[tuple[ir.Value, str], ir.Value] = {}
+
+    def convert(self, node: ir.Node, dtype: ir.DataType) -> None:
+        for reader in (node, *_nested(node)):
+            for index, value in enumerate(reader.inputs):
+                wanted = FLOAT if (kind(reader), index) in _STAY_FLOAT else dtype
+                if (
+                    value
+                    and value in self._floats
+                    and value.graph is self._graph
+                    and value.dtype != wanted
+                ):
+                    reader.replace_input_with(index, self._twin(value, wanted, node))
+        retype_attributes(node, FLOAT, dtype)
+        for value in node.outputs:
+            retype(value, FLOAT, dtype)
+
+    def _twin(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node) -> ir.Value:
+        """The value in the other type."""
+        array = constant(value)
+        role = dtype.name.lower()
+        if array is not None and kind(reader) in ("Add", "Clip", "Max", "Min", "Where"):
+            array, role = self._in_range(array), "bound"
+        if (value, role) in self._twins:
+            return self._twins[value, role]
+        if array is None:
+            self._graph.insert_before(
+                reader, cast := cast_node(value, dtype, f"{value.name}.{role}")
             )
-            node.replace_input_with(index, cast.outputs[0])
+            twin = cast.outputs[0]
+        else:
+            with np.errstate(over="ignore"):  # verification names the layer
+                tensor = ir.tensor(np.asarray(array, dtype.numpy(), order="C"))
+            twin = ir.val(f"{value.name}.{role}", dtype, value.shape, const_value=tensor)
+            self._graph.register_initializer(twin)
+        return self._twins.setdefault((value, role), twin)
+
+    def _in_range(self, array: np.ndarray) -> np.ndarray:
+        """A guard against dividing by zero stays above zero, and a mask of -1e12 stays finite."""
+        if array.size == 1 and abs(array.item()) < SMALLEST_HALF:
+            return np.sign(array) * self._smallest_guard
+        return np.where(np.isinf(array), array, array.clip(-LARGEST_HALF, LARGEST_HALF))

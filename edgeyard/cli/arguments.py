@@ -19,6 +19,15 @@ Horizon = Annotated[
         "frame, roll and pitch (degrees). Default: imus/ beside images/."
     ),
 ]
+Radar = Annotated[
+    Path | None,
+    typer.Option(
+        help="A radar CSV, or a folder of them named as the frames. Default: radar/ beside image/."
+    ),
+]
+Prompt = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="What a grounding model is to find.")
+]
 IntrinsicsText = Annotated[
     str | None, typer.Option(metavar="FX,FY,CX,CY", help="The camera's, for a CSV of angles.")
 ]

@@ -60,6 +60,20 @@ def export(
     outputs: Annotated[
         list[str] | None, _option("Keep only this output. Repeatable.", "NAME", "--output")
     ] = None,
+    static_inputs: Annotated[
+        list[str] | None,
+        _option(
+            "An input that seldom changes: compute from it once. Repeatable.",
+            "NAME",
+            "--static-input",
+        ),
+    ] = None,
+    tokenizer: Annotated[
+        Path | None, _option("Grounding: a tokenizer.json. Default: BERT's, from the hub.", "FILE")
+    ] = None,
+    min_score: Annotated[
+        float | None, _option("Grounding: the least score of a box. Default: 0.3.", "X")
+    ] = None,
     size: Annotated[str | None, _option("The network's input size.", "HxW")] = None,
     mean: Annotated[
         str | None, _option("The training mean, of RGB scaled to 0..1.", "R,G,B")
@@ -75,6 +89,8 @@ def export(
     data: Annotated[
         Path | None, _option("Your frames or .npz samples, to verify on.", "DIR")
     ] = None,
+    prompt: arguments.Prompt = None,
+    radar: arguments.Radar = None,
     horizon: arguments.Horizon = None,
     intrinsics: arguments.IntrinsicsText = None,
     verify_samples: Annotated[
@@ -132,7 +148,12 @@ def export(
         fit=fit,
         interpolation=interpolation,
         data=data,
+        prompt=prompt,
+        radar=radar,
         horizon=horizon,
+        static_inputs=static_inputs,
+        tokenizer=tokenizer,
+        min_score=min_score,
         verify_samples=verify_samples,
         tolerance=tolerance,
         jetpack=jetpack,

@@ -17,10 +17,13 @@ def run(
         Path,
         typer.Argument(
             metavar="INPUT",
-            help="An image, a folder or a video; .npz files for a model with no task.",
+            help="An image, a folder, a video or a data set's YAML; "
+            " .npz files for a model with no task.",
         ),
     ],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="Where answers go.")],
+    prompt: arguments.Prompt = None,
+    radar: arguments.Radar = None,
     horizon: arguments.Horizon = None,
     intrinsics: arguments.IntrinsicsText = None,
     threads: arguments.Threads = None,
@@ -34,15 +37,15 @@ def run(
     from edgeyard.tasks import task_for
     from edgeyard.tasks.samples import Extras, Samples
 
-    extras = Extras(horizon, arguments.numbers(intrinsics, 4, "--intrinsics"))
-    manifest = edgeyard.Bundle.open(bundle).manifest
-    samples = Samples(source, task_for(manifest), extras)
+    extras = Extras(horizon, arguments.numbers(intrinsics, 4, "--intrinsics"), radar, prompt)
+    opened = edgeyard.Bundle.open(bundle)
+    samples = Samples(source, task_for(opened), extras)
     with edgeyard.load(bundle, threads, emulate=emulate) as runner:
         count = sum(1 for _ in tables.progress(apply(runner, samples, out, emulate), samples.count))
         print(
             f"Wrote the answers for {count} of {source} to {out}, by {runner.backend.description}"
         )
-    tables.warn_if_untrained(manifest.model)
+    tables.warn_if_untrained(opened.manifest.model)
     if count < samples.count - 1:
         print(
             f"Only {count} of the {samples.count} frames that it lists were readable.",

@@ -112,12 +112,15 @@ def _model_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
             f"{_size(frame.size)}, {frame.fit}{crop}, {frame.interpolation}, {frame.layout}",
         )
         yield "Normalised by", f"mean {some(frame.mean)}; std {some(frame.std)}"
-        yield "Classes", some(task.classes, 8)
+        if task.classes:
+            yield "Classes", some(task.classes, 8)
 
 
 def _target_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "Target", f"{manifest.target}, {manifest.precision}, opset {manifest.opset}"
     yield "Graph inputs", some(manifest.inputs, 9)
+    if manifest.static_inputs:
+        yield "Computed once for", some(manifest.static_inputs, 9)
     yield "Graph outputs", some(manifest.outputs, 9)
     if manifest.target_facts:
         facts = (
@@ -171,6 +174,8 @@ def _verification_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def print_report(report: "Report") -> None:
+    from edgeyard.benchmarks.results import STATIC
+
     for result in report.results:
         threads = f", {result.threads} threads" if result.threads else ""
         frames = f"{_size(result.frame_size)} frames" if result.frame_size else "runs"
@@ -180,7 +185,12 @@ def print_report(report: "Report") -> None:
         rows = [
             (stage, *(f"{ms:.3f}" for ms in (latency.p50, latency.p90, latency.p99)))
             for stage, latency in result.latency_ms.items()
+            if stage != STATIC
         ]
         _print_table(rows, ("Stage", "p50 ms", "p90 ms", "p99 ms"), text_columns=1)
         few = " (with under 100 samples, p99 is about the slowest one)" if count < 100 else ""
-        print(f"{result.fps:.1f} FPS{few}\n")
+        print(f"{result.fps:.1f} FPS{few}")
+        if static := result.latency_ms.get(STATIC):
+            what = "prompt" if result.frame_size else "static input"
+            print(f"A new {what} adds {static.p50:.3f} ms (p50), once")
+        print()

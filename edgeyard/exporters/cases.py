@@ -7,7 +7,6 @@ import numpy as np
 from edgeyard.bundle import Tensors
 from edgeyard.exporters.source import Source
 from edgeyard.manifest import TensorSpec
-from edgeyard.tasks import frame_task
 from edgeyard.tasks.base import FrameTask, Inputs, Task, TensorTask
 from edgeyard.tasks.samples import Extras, Samples
 from edgeyard.verification.compare import Case, is_finite
@@ -19,7 +18,7 @@ def gather_cases(source: Source, data: Path | None, extras: Extras, most: int) -
     """The probe first, then the user's example inputs and data."""
     task: Task
     if source.task:
-        task = frame_task(source.task)
+        task = source.task
     else:
         specs = [
             TensorSpec(name=name, shape=array.shape, dtype=array.dtype.name)

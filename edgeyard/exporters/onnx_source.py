@@ -1,7 +1,6 @@
 """An `.onnx` file as the source."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -30,6 +29,7 @@ def onnx_source(path: Path, request: Request) -> Source:
         raise InputError(
             f"{path} cannot be read as ONNX ({gist(error)}). Export it again."
         ) from error
+    request.adjust(None)  # refuses the options for frames
     model = editable(proto)
     examples = _examples(model.graph, request)
     _fix_shapes(model.graph, examples)
@@ -40,9 +40,13 @@ def onnx_source(path: Path, request: Request) -> Source:
         weights_sha256=storage.sha256(path),
         untrained=request.untrained or "edgeyard.untrained" in model.metadata_props,
     )
-    source = Source(origin, None, lambda: model, lambda x: session().infer(x), examples, False)
-    return replace(
-        source, task=request.adjust(None), examples_are_real=request.example_inputs is not None
+    return Source(
+        origin=origin,
+        task=None,
+        capture=lambda: model,
+        evaluate=lambda feeds: session().infer(feeds),
+        examples=examples,
+        examples_are_real=request.example_inputs is not None,
     )
 
 

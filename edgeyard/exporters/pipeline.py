@@ -2,26 +2,23 @@
 
 import logging
 import os
-import sys
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
-import edgeyard
 from edgeyard import bundle as bundles
 from edgeyard import targets
-from edgeyard.bundle import GRAPH, Bundle
+from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, VerificationError, needs_extra, some
 from edgeyard.exporters.cases import gather_cases
 from edgeyard.exporters.compiling import Job, compile_step
 from edgeyard.exporters.onnx_source import onnx_source
-from edgeyard.exporters.rewriting import blame, keep_outputs, rewrite
+from edgeyard.exporters.rewriting import Recipe, Rewriting, blame, keep_outputs
 from edgeyard.exporters.source import Request, Source
-from edgeyard.manifest import UNTRAINED, Check, Manifest, TensorSpec, Verification
-from edgeyard.passes.nodes import dims
+from edgeyard.exporters.staging import stage
+from edgeyard.manifest import Check, TensorSpec, Verification
 from edgeyard.runtimes.agreement import LIMITS
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.runner import open_backend
@@ -30,7 +27,6 @@ from edgeyard.verification.compare import Case, Mismatch, compare
 
 log = logging.getLogger("edgeyard")
 PathLike = str | os.PathLike[str]
-_TOOLS = ("torch", "timm", "onnx", "onnx_ir", "onnxscript", "onnxsim", "onnxruntime")
 
 
 def export(
@@ -47,6 +43,9 @@ def export(
     options: Mapping[str, Any] | None = None,
     inputs: Mapping[str, Sequence[int | str]] | None = None,
     outputs: Sequence[str] = (),
+    static_inputs: Sequence[str] | None = None,
+    tokenizer: PathLike | None = None,
+    min_score: float | None = None,
     size: Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
@@ -54,6 +53,8 @@ def export(
     interpolation: str | None = None,
     classes: Sequence[str] | None = None,
     data: PathLike | None = None,
+    prompt: str | None = None,
+    radar: PathLike | None = None,
     horizon: PathLike | None = None,
     intrinsics: Sequence[float] | None = None,
     verify_samples: int = 8,
@@ -82,47 +83,61 @@ def export(
         untrained=untrained,
         options=options or {},
         classes=classes,
+        tokenizer=_path(tokenizer),
+        min_score=min_score,
         frame={name: value for name, value in frame.items() if value is not None},
     )
-    extras = Extras(Path(horizon) if horizon else None, intrinsics)
+    extras = Extras(_path(horizon), intrinsics, _path(radar), prompt)
     step = compile_step(chosen)
     with bundles.staging(Path(out)) as folder:
         log.info("Loading the model")
         source = keep_outputs(_open_source(model, request), outputs)
-        cases = gather_cases(source, Path(data) if data else None, extras, verify_samples)
+        recipe = Recipe(
+            source.task.spec if source.task else None,
+            _static(source, static_inputs),
+            chosen,
+            precision,
+        )
+        cases = gather_cases(source, _path(data), extras, verify_samples)
         log.info("Capturing the graph")
         captured = source.capture()
         log.info("Folding and lowering")
-        journal = rewrite(captured.clone(), source.task, chosen, precision)
-        _save(journal.model, folder / GRAPH, source.origin.untrained)
-        bundles.write_probe(folder, cases[0].feeds, cases[0].expected)
-        manifest = _describe(journal.model, source, cases[0], chosen.name, precision, limit)
-        staged = bundles.seal(folder, manifest)
+        rewritten = Rewriting(captured, recipe).run()
+        staged, per_frame = stage(folder, source, rewritten, cases, limit)
         log.info("Verifying")
         try:
-            check = _verify(staged, cases, limit, emulate=not chosen.on_host)
+            check = _verify(staged, per_frame, emulate=not chosen.on_host)
         except Mismatch as mismatch:
             log.info("Looking for the cause")
-            cause = blame(captured, source.task, chosen, precision, mismatch.case, limit)
-            raise VerificationError(f"{mismatch} {cause}") from None
-        compiled = step(Job(staged, journal.model, chosen, cases))
-        accuracy = (
-            "the task's accuracy against labels" if data else "the task's accuracy (no --data)"
-        )
+            case = next(case for case in cases if case.name == mismatch.case.name)
+            raise VerificationError(f"{mismatch} {blame(captured, recipe, case, limit)}") from None
+        compiled = step(Job(staged, rewritten.model, chosen, per_frame))
+        accuracy = "the task's accuracy " + ("against labels" if data else "(no --data)")
         verification = Verification(
             checks=(check, *compiled.checks),
             user_samples=len(cases) - 1,
             compiled=compiled.notes,
             not_checked=(*compiled.not_checked, accuracy),
         )
-        results = {
-            "passes": tuple(journal.records),
-            "near_misses": tuple(journal.near_misses()),
-            "verification": verification,
-            "target_facts": compiled.facts,
-        }
+        results = {"verification": verification, "target_facts": compiled.facts}
         final = bundles.seal(folder, staged.manifest.model_copy(update=results))
     return replace(final, path=Path(out))
+
+
+def _path(given: PathLike | None) -> Path | None:
+    return None if given is None else Path(given)
+
+
+def _static(source: Source, asked: Sequence[str] | None) -> Sequence[str]:
+    prompt = source.task.static_inputs if source.task else ()
+    if asked is None:
+        return prompt
+    names = [part for name in asked for part in (prompt if name == "prompt" and prompt else [name])]
+    if unknown := set(names) - set(source.examples):
+        raise InputError(
+            f"The model has no input {some(unknown)}. It has {some(source.examples, 9)}."
+        )
+    return list(dict.fromkeys(names))
 
 
 def _input_spec(name: str, shape: Sequence[Any]) -> TensorSpec:
@@ -141,55 +156,11 @@ def _open_source(model: Any, request: Request) -> Source:
         if path.suffix.lower() == ".onnx":
             return onnx_source(path, request)
     with needs_extra("export"):
-        from edgeyard.exporters.capture import torch_source
+        from edgeyard.exporters.capture.torch_source import torch_source
     return torch_source(model, request)
 
 
-def _save(model: ir.Model, path: Path, untrained: bool) -> None:
-    model.metadata_props.clear()
-    model.metadata_props.update({"edgeyard.untrained": UNTRAINED} if untrained else {})
-    model.producer_name, model.producer_version = "edgeyard", edgeyard.__version__
-    model.doc_string = model.graph.doc_string = None
-    for graph in (model.graph, *model.graph.subgraphs()):
-        graph.metadata_props.clear()
-        values = ir.convenience.create_value_mapping(graph, include_subgraphs=False).values()
-        for part in (*graph, *values):
-            part.metadata_props.clear()
-            part.doc_string = None
-    path.write_bytes(ir.to_proto(model).SerializeToString())
-
-
-def _describe(
-    model: ir.Model, source: Source, probe: Case, target: str, precision: str, limit: float
-) -> Manifest:
-    def spec(value: ir.Value, tensors: bundles.Tensors) -> TensorSpec:
-        name = value.name or ""
-        shape = dims(value) if value.shape is not None else tensors[name].shape
-        dtype, returned_as = tensors[name].dtype.name, source.returned_as.get(name)
-        return TensorSpec(name=name, shape=shape, dtype=dtype, returned_as=returned_as)
-
-    return Manifest(
-        model=source.origin,
-        target=target,
-        precision=precision,
-        opset=model.graph.opset_imports[""],
-        tolerance=limit,
-        inputs=tuple(spec(value, probe.feeds) for value in model.graph.inputs),
-        outputs=tuple(spec(value, probe.expected) for value in model.graph.outputs),
-        task=source.task,
-        tools={
-            name: str(sys.modules[name].__version__)
-            for name in ("edgeyard", *_TOOLS)
-            if name in sys.modules
-        },
-    )
-
-
-def _verify(staged: Bundle, cases: Sequence[Case], limit: float, emulate: bool) -> Check:
-    backend = open_backend(staged, Settings(cache=False), emulate)
-    try:
-        return compare(
-            backend.infer, cases, limit, "emulated" if emulate else "executed", backend.description
-        )
-    finally:
-        backend.close()
+def _verify(staged: Bundle, cases: Sequence[Case], emulate: bool) -> Check:
+    with closing(open_backend(staged, Settings(cache=False), emulate)) as backend:
+        limit, by = staged.manifest.tolerance, backend.description
+        return compare(backend.infer, cases, limit, "emulated" if emulate else "executed", by)

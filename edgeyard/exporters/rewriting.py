@@ -1,10 +1,11 @@
 """The passes that an export applies, and finding the one to blame when verification fails."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from edgeyard.bundle import Tensors
 from edgeyard.calibration.half import to_half
 from edgeyard.errors import CompileError, InputError, some
 from edgeyard.exporters.source import Source
@@ -12,11 +13,13 @@ from edgeyard.manifest import TaskSpec
 from edgeyard.passes import cost
 from edgeyard.passes.camera import camera_inputs
 from edgeyard.passes.clean_up import clean_up
+from edgeyard.passes.constants import fold_constants
 from edgeyard.passes.contract import Journal
 from edgeyard.passes.folding import apply_folds
 from edgeyard.passes.lowering import apply_lowerings
+from edgeyard.passes.static_inputs import StaticSplit
 from edgeyard.runtimes import agreement, emulator
-from edgeyard.targets import Target
+from edgeyard.targets import TARGETS, Target
 from edgeyard.verification.compare import Case
 from edgeyard.verification.layers import first_diverging_layer
 
@@ -45,67 +48,89 @@ def keep_outputs(source: Source, wanted: Sequence[str]) -> Source:
     )
 
 
-def rewrite(
-    model: ir.Model,
-    task: TaskSpec | None,
-    target: Target,
-    precision: str,
-    after_change: Callable[[str], None] | None = None,
-) -> Journal:
-    if (parameters := cost.measure(model.graph).parameters) > MOST_PARAMETERS:
-        raise CompileError(
-            f"The model has {parameters:,} parameters. The limit is {MOST_PARAMETERS:,}."
-        )
-    journal = Journal(model, after_change)
-    if task:
-        journal.apply(camera_inputs(task))
-    apply_folds(journal)
-    apply_lowerings(journal, target)
-    journal.apply(clean_up(target))
-    if precision == "fp16":
-        journal.apply(to_half(target))
-    return journal
+@dataclass(frozen=True)
+class Recipe:
+    task: TaskSpec | None
+    static_inputs: Sequence[str]
+    target: Target
+    precision: str
+
+
+class Rewriting:
+    """A copy of the captured graph on its way through the passes."""
+
+    def __init__(
+        self, captured: ir.Model, recipe: Recipe, after_change: Callable[[str], None] | None = None
+    ) -> None:
+        if (parameters := cost.measure(captured.graph).parameters) > MOST_PARAMETERS:
+            raise CompileError(
+                f"The model has {parameters:,} parameters. The limit is {MOST_PARAMETERS:,}."
+            )
+        self.model, self.recipe = captured.clone(), recipe
+        # Until its shapes are computed, the graph's size cannot be counted.
+        Journal(self.model).apply(fold_constants)
+        self.journal = Journal(self.model, after_change)
+        self.static = StaticSplit(recipe.static_inputs)
+
+    def run(self) -> "Rewriting":
+        journal, recipe = self.journal, self.recipe
+        if recipe.task:
+            journal.apply(camera_inputs(recipe.task))
+        journal.apply(self.static.mark)
+        apply_folds(journal)
+        if recipe.static_inputs:
+            journal.apply(self.static.split)
+        if self.static.model:
+            apply_lowerings(Journal(self.static.model), TARGETS["onnxruntime"])
+        apply_lowerings(journal, recipe.target)
+        journal.apply(clean_up(recipe.target))
+        if recipe.precision == "fp16":
+            journal.apply(to_half(recipe.target))
+        return self
+
+    def per_frame(self, feeds: Tensors) -> Tensors:
+        """The inputs of the per-frame graph as it stands."""
+        if self.static.model is None:
+            return feeds
+        static = {name: feeds[name] for name in self.recipe.static_inputs}
+        computed = emulator.session(self.static.model).infer(static)
+        return {name: x for name, x in feeds.items() if name not in static} | computed
 
 
 class _Diverged(Exception):
     pass
 
 
-def blame(
-    captured: ir.Model,
-    task: TaskSpec | None,
-    target: Target,
-    precision: str,
-    case: Case,
-    limit: float,
-) -> str:
+def blame(captured: ir.Model, recipe: Recipe, case: Case, limit: float) -> str:
     """Export again, checking after each pass. Only a failed export pays for this."""
-    model = captured.clone()
 
     def check(culprit: str) -> None:
-        if agreement.disagreement(emulator.session(model).infer(case.feeds), case.expected, limit):
+        actual = emulator.session(again.model).infer(again.per_frame(case.feeds))
+        if agreement.disagreement(actual, case.expected, limit):
             raise _Diverged(culprit)
 
-    journal_start = camera_inputs(task).name if task else ""
-    as_captured = (
-        "The graph differs from the model as captured, before any fold. Is the model random, or "
-        "does it keep state between calls?"
-    )
+    again = Rewriting(captured, replace(recipe, precision="fp32"), check)
+    # With a task, the graph takes the case's inputs only once it takes camera frames.
+    first = camera_inputs(recipe.task).name if recipe.task else ""
     try:
-        if task is None:
-            check("")
-        rewrite(model, task, target, "fp32", check)
+        if not first:
+            check(first)
+        again.run()
     except _Diverged as diverged:
-        if str(diverged) in ("", journal_start):
-            return as_captured
+        if str(diverged) == first:
+            return (
+                "The graph differs from the model as captured, before any fold. Is the model "
+                "random, or does it keep state between calls?"
+            )
         return (
             f"It first diverged in the pass '{diverged}'. If the model subtracts nearly equal "
             "values, raise --tolerance; otherwise please report this."
         )
-    if precision == "fp32":
+    if recipe.precision == "fp32":
         return "The graph is right, so this runtime computes it differently. Try another --target."
-    half = model.clone()
-    Journal(half).apply(to_half(target))
-    layer = first_diverging_layer(model, half, case.feeds, limit) or "its outputs"
-    remedy = "Use --precision fp32, rescale" if "fp32" in target.precisions else "Rescale"
-    return f"In FP16 it first diverged at {layer}. {remedy} that layer, or raise --tolerance."
+    half = again.model.clone()
+    Journal(half).apply(to_half(recipe.target))
+    layer = first_diverging_layer(again.model, half, again.per_frame(case.feeds), limit)
+    remedy = "Use --precision fp32, rescale" if "fp32" in recipe.target.precisions else "Rescale"
+    place = layer or "its outputs"
+    return f"In FP16 it first diverged at {place}. {remedy} that layer, or raise --tolerance."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from pydantic import ValidationError
 
 from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError
-from edgeyard.manifest import FrameSpec, ImageLayout, Origin, TaskSpec, TensorSpec
+from edgeyard.manifest import ImageLayout, Origin, TaskSpec, TensorSpec
+from edgeyard.tasks.base import FrameTask
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,12 @@ class Request:
     classes: Sequence[str] | None = None
     # Fields of FrameSpec that override the model's own.
     frame: Mapping[str, Any] = field(default_factory=dict)
+    tokenizer: Path | None = None
+    min_score: float | None = None
 
     def adjust(self, task: TaskSpec | None) -> TaskSpec | None:
+        if (self.tokenizer or self.min_score) and not (task and task.tokens):
+            raise InputError("--tokenizer and --min-score are for grounding. Leave them out.")
         if task is None:
             if self.frame or self.classes:
                 raise InputError(
@@ -45,25 +51,21 @@ class Request:
                 given.setdefault("size", spec.shape[2:])
             elif spec.name == "image" or ("size" not in given and len(self.inputs) == 1):
                 raise InputError("This model takes one camera frame. Set its size with --size HxW.")
+        fields = task.model_dump()
+        fields |= {"frame": fields["frame"] | given, "classes": self.classes or task.classes}
+        fields |= {} if self.min_score is None else {"min_score": self.min_score}
         try:
-            frame = FrameSpec.model_validate(task.frame.model_dump() | given)
+            return TaskSpec.model_validate(fields)
         except ValidationError as error:
             first = error.errors()[0]
-            raise InputError(f"--{first['loc'][0]} is not valid: {first['msg']}.") from None
-        if max(frame.size) > LARGEST_SIDE:
-            raise InputError(f"An input may be up to {LARGEST_SIDE} pixels a side. Lower --size.")
-        return task.model_copy(
-            update={"frame": frame, "classes": tuple(self.classes or task.classes)}
-        )
-
-
-LARGEST_SIDE = 4096
+            option = next(str(part) for part in first["loc"] if part != "frame").replace("_", "-")
+            raise InputError(f"--{option} is not valid: {first['msg']}.") from None
 
 
 @dataclass(frozen=True)
 class Source:
     origin: Origin
-    task: TaskSpec | None
+    task: FrameTask | None
     # Slow, so it waits until the cheap checks have passed.
     capture: Callable[[], ir.Model]
     # The model itself, never our graph of it.
@@ -73,6 +75,8 @@ class Source:
     examples_are_real: bool
     # From the graph's name for an output to the module's, where they differ.
     returned_as: Mapping[str, str] = field(default_factory=dict)
+    # What the task needs in the bundle, by its name there.
+    files: Mapping[str, Path] = field(default_factory=dict)
 
 
 def blank(spec: TensorSpec) -> np.ndarray:

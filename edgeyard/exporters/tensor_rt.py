@@ -44,6 +44,6 @@ def _trial_build(job: Job, facts: dict[str, int | str]) -> Compiled:
 
     log.info("Building with TensorRT-RTX, as a check")
     graph = (job.bundle.path / GRAPH).read_bytes()
-    build_engine(rtx, graph, job.bundle.manifest.precision, for_ampere)
+    build_engine(rtx, graph, job.bundle.manifest.precision, configure=for_ampere)
     note = f"a trial engine, not kept, by TensorRT-RTX {rtx.__version__}"
     return Compiled(facts, notes=(note,), not_checked=(_ON_THE_BOARD,))

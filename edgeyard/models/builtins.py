@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from edgeyard.manifest import FrameSpec, TaskSpec
 
+# MobileBERT has the same one.
+BERT_VOCABULARY = "google-bert/bert-base-uncased"
 _EWASR = "https://github.com/tersekmatija/eWaSR/releases/download/0.1.0"
 _WASR = "https://github.com/lojzezust/WaSR/releases/download/weights"
 
@@ -17,6 +19,7 @@ class Builtin:
     # What the name itself decides. All other arguments of the network are options.
     fixed: Mapping[str, object] = field(default_factory=dict)
     published: str | None = None
+    defaults: Mapping[str, object] = field(default_factory=dict)
 
 
 def _maritime(horizon: bool) -> TaskSpec:
@@ -39,6 +42,12 @@ def _wasr(depth: int, imu: bool, published: str | None = None) -> Builtin:
     return Builtin("WaSR", "edgeyard.models.wasr:WaSR", _maritime(imu), fixed, address)
 
 
+def _nanomvg(summary: str, **defaults: object) -> Builtin:
+    frame = FrameSpec(size=(640, 640), fit="letterbox")
+    task = TaskSpec(kind="grounding", frame=frame, radar=True, tokens=50)
+    return Builtin(summary, "edgeyard.models.nanomvg.network:NanoMVG", task, defaults=defaults)
+
+
 BUILTINS = {
     "ewasr_resnet18": _ewasr(False, "ewasr_resnet18.pth"),
     "ewasr_resnet18_imu": _ewasr(True, "ewasr_resnet18_imu.pth"),
@@ -47,4 +56,8 @@ BUILTINS = {
     "wasr_resnet50_imu": _wasr(50, True),
     "wasr_resnet101": _wasr(101, False, "wasr_rn101.pth"),
     "wasr_resnet101_imu": _wasr(101, True, "wasr_rn101_imu.pth"),
+    "nanomvg_s": _nanomvg("NanoMVG-S"),
+    "nanomvg_b": _nanomvg(
+        "NanoMVG-B", backbone="timm/swin_base_patch4_window7_224", text_encoder="bert"
+    ),
 }

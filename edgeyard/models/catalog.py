@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import json
 import os
 import pkgutil
 from dataclasses import dataclass, replace
@@ -103,23 +104,41 @@ def _load(model: nn.Module, origin: Origin, weights: str, ema: bool, key: str | 
     return origin.model_copy(update=facts)
 
 
-def _builtin(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
+def builtin_options(name: str) -> dict[str, Any]:
+    """A built-in model's options, with their defaults."""
     builtin = BUILTINS[name]
-    network = pkgutil.resolve_name(builtin.network)
-    parameters = inspect.signature(network).parameters
-    known = [option for option in parameters if option not in builtin.fixed]
+    parameters = inspect.signature(pkgutil.resolve_name(builtin.network)).parameters
+    return {o: p.default for o, p in parameters.items() if o not in builtin.fixed} | dict(
+        builtin.defaults
+    )
+
+
+def _builtin(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
+    builtin, defaults = BUILTINS[name], builtin_options(name)
     for option, value in options.items():
-        if option not in known:
-            raise InputError(f"{name} has no option '{option}'. It has {some(known, 12)}.")
-        default = parameters[option].default
-        if isinstance(default, int) and (type(value) is not type(default) or value < 0):
-            raise InputError(f"Option {option} takes a value like {default}, not {value!r}.")
-    task = builtin.task
-    if options.get("num_classes", len(task.classes)) != len(task.classes):
-        classes = tuple(str(index) for index in range(options["num_classes"]))
-        task = task.model_copy(update={"classes": classes})
+        if option not in defaults:
+            hint = " The input's size is set at export, by --size." if option == "size" else ""
+            raise InputError(f"{name} has no option '{option}'. It has {some(defaults, 12)}.{hint}")
+        if not _is_like(value, defaults[option]):
+            like = json.dumps(defaults[option]).replace("null", "2").replace(" ", "")
+            raise InputError(f"Option {option} takes a value like {like}, not {value!r}.")
+    task = builtin.task.model_dump()
+    if options.get("num_classes", len(task["classes"])) != len(task["classes"]):
+        task["classes"] = [str(index) for index in range(options["num_classes"])]
+    task["frame"]["size"] = options.get("size", task["frame"]["size"])
+    task["radar"] = options.get("radar", task["radar"])
+    model = pkgutil.resolve_name(builtin.network)(**builtin.fixed, **defaults | options)
     origin = Origin(name=name, options=options, untrained=True)
-    return network(**builtin.fixed, **options), Card(origin, task)
+    return model, Card(origin, TaskSpec.model_validate(task))
+
+
+def _is_like(value: Any, default: Any) -> bool:
+    if isinstance(default, tuple):
+        sized = isinstance(value, list | tuple) and len(value) == len(default)
+        return sized and all(map(_is_like, value, default))
+    if isinstance(default, str | bool):
+        return isinstance(value, type(default))
+    return value is default or (type(value) is int and 0 < value <= 4096)
 
 
 def _from_timm(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:

@@ -26,6 +26,9 @@ def load_state(model: nn.Module, checkpoint: Any, ema: bool = True, key: str | N
     own_names = {_plain(name): name for name in model.state_dict()}
     wanted = {_plain(name): tensor for name, tensor in model.state_dict().items()}
     prefix, state = _choose(_copies(stored, wanted), ema, key)
+    for name, module in model.named_modules():
+        if hasattr(module, "fit_state"):  # a position encoding from another input size
+            module.fit_state(state, f"{name}.")
     _require_same_tensors(state, wanted)
     model.load_state_dict({own_names[name]: state.get(name, wanted[name]) for name in wanted})
     # Lightning's weight averaging keeps the average in `state_dict`, and the raw weights here.

@@ -6,9 +6,8 @@ import onnx_ir as ir
 import onnx_ir.passes.common as common
 import onnxscript.optimizer
 
-from edgeyard.passes import cost
 from edgeyard.passes.contract import Outcome, Pass
-from edgeyard.passes.nodes import is_constant, kind, operands, static_dims
+from edgeyard.passes.nodes import is_constant, kind, mark_static, operands, static_dims
 
 _LARGEST_FOLDED = 2**26
 _MOST_ROUNDS = 8
@@ -56,9 +55,7 @@ def _run(model: ir.Model) -> Outcome:
             value.const_value.dtype,
             ir.Shape(value.const_value.shape.numpy()),
         )
-    for node in graph:
-        for output in node.outputs:
-            output.meta["static"] = all(map(cost.is_static, operands(node)))
+    mark_static(graph)
     return Outcome(len(before - set(graph)))
 
 

@@ -5,7 +5,7 @@ import math
 import onnx_ir as ir
 
 from edgeyard.manifest import GraphSize
-from edgeyard.passes.nodes import attribute, dims, is_float, kind, operand, operands
+from edgeyard.passes.nodes import attribute, dims, is_float, is_static, kind, operand, operands
 
 # A CPU core does about this many MACs in the time that it moves a float. GPUs and the MyriadX do
 # more, so a rewrite that trades MACs for traffic must win by a margin here to be taken.
@@ -67,10 +67,6 @@ def cost(node: ir.Node) -> float:
     read = written if kind(node) in _PICKS else sum(elements(value) for value in operands(node))
     total = _arithmetic(node) + MACS_PER_ELEMENT * (read + written) + MACS_PER_NODE
     return total * STATIC_SHARE if is_static(node.outputs[0]) else total
-
-
-def is_static(value: ir.Value) -> bool:
-    return value.const_value is not None or value.meta.get("static", False)
 
 
 def measure(graph: ir.Graph) -> GraphSize:

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from edgeyard.passes import cost
-from edgeyard.passes.nodes import WEIGHTED, is_float, kind, module_of, operands
+from edgeyard.passes.nodes import WEIGHTED, is_float, kind, mark_static, module_of, operands
 
 # Shape inference reads shapes and axes, never weights.
 _LARGEST_SHAPE_CONSTANT = 64
@@ -59,8 +59,7 @@ class Editor:
         node = ir.node(op_type, values, attributes, num_outputs=count)
         self._draft.append(node)
         self._infer(node)
-        for output in node.outputs:
-            output.meta["static"] = all(cost.is_static(value) for value in operands(node))
+        mark_static([node])
         return list(node.outputs)
 
     def copy(self, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:

@@ -3,7 +3,10 @@
 from edgeyard.passes.constants import fold_constants
 from edgeyard.passes.contract import Journal
 from edgeyard.passes.linear_regions import linear_regions
+from edgeyard.passes.lower_deform_conv import lower_deform_conv
+from edgeyard.passes.lower_einsum import lower_einsum
 from edgeyard.passes.lower_elementwise import lower_elementwise
+from edgeyard.passes.lower_grid_sample import lower_grid_sample
 from edgeyard.passes.lower_norms import lower_norms
 from edgeyard.passes.lower_opset import lower_opset
 from edgeyard.passes.lower_resize import lower_resize
@@ -11,7 +14,14 @@ from edgeyard.passes.narrow_rows import narrow_rows
 from edgeyard.passes.plain_forms import plain_forms
 from edgeyard.targets import Target
 
-LOWERINGS = (lower_resize, lower_norms, lower_elementwise)
+LOWERINGS = (
+    lower_deform_conv,
+    lower_grid_sample,
+    lower_einsum,
+    lower_resize,
+    lower_norms,
+    lower_elementwise,
+)
 
 
 def apply_lowerings(journal: Journal, target: Target) -> None:

@@ -1,5 +1,6 @@
 """Reading nodes and values."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,19 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 
 def is_constant(value: ir.Value | None) -> bool:
     return value is not None and value.const_value is not None
+
+
+def is_static(value: ir.Value) -> bool:
+    """Whether it depends only on constants and on inputs marked as slow-changing."""
+    return is_constant(value) or value.meta.get("static", False)
+
+
+def mark_static(nodes: Iterable[ir.Node]) -> None:
+    for node in nodes:
+        # A subgraph can read anything, and a random draw differs on every frame.
+        opaque = kind(node) in ("If", "Loop", "Scan") or kind(node).startswith("Random")
+        for output in node.outputs:
+            output.meta["static"] = not opaque and all(map(is_static, operands(node)))
 
 
 def private_producer(value: ir.Value, *kinds: str) -> ir.Node | None:

@@ -32,13 +32,16 @@ def features(node: ir.Node) -> Iterator[str]:
             yield "TopK:3840-or-more"
 
 
+def has_operator(target: Target, op_type: str) -> bool:
+    listed = target.operators is None or op_type in target.operators
+    return listed and op_type not in target.lacks and onnx.defs.has(op_type, target.opset)
+
+
 def lacking(node: ir.Node, target: Target) -> str | None:
     """What the target lacks for this node, if anything."""
     if node.domain:
         return None if node.domain in target.domains else kind(node)
-    if not onnx.defs.has(node.op_type, target.opset):
-        return node.op_type
-    if target.operators is not None and node.op_type not in target.operators:
+    if not has_operator(target, node.op_type):
         return node.op_type
     return next((feature for feature in features(node) if feature in target.lacks), None)
 

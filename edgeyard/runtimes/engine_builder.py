@@ -1,6 +1,6 @@
 """Building a TensorRT engine, on 8.6 to 11 and on TensorRT-RTX. Precision comes from the graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -25,7 +25,11 @@ def logger_for(trt: ModuleType) -> Any:
 
 
 def build_engine(
-    trt: ModuleType, graph: bytes, precision: str, configure: Callable[[Any], None] | None = None
+    trt: ModuleType,
+    graph: bytes,
+    precision: str,
+    fp32_nodes: Collection[str] = (),
+    configure: Callable[[Any], None] | None = None,
 ) -> bytes:
     logger = logger_for(trt)
     logger.errors = []
@@ -48,6 +52,12 @@ def build_engine(
         config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and only as fine as FP16
     elif not typed:
         config.set_flag(trt.BuilderFlag.FP16)
+        # Without strong typing, the builder would be free to run these in FP16 too.
+        for layer in map(network.get_layer, range(network.num_layers)):
+            if layer.name in fp32_nodes:
+                config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+                layer.precision = trt.float32
+                layer.set_output_type(0, trt.float32)
     if configure:
         configure(config)
     engine = builder.build_serialized_network(network, config)

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from edgeyard.bundle import Bundle
+from edgeyard.bundle import Bundle, Tensors
 from edgeyard.errors import InputError, PrerequisiteError, needs_extra
 from edgeyard.runtimes.backend import Backend, Settings
+from edgeyard.runtimes.static_stage import StaticStage
 from edgeyard.tasks import task_for
+from edgeyard.tasks.base import Inputs
 
 _BACKENDS = {
     "onnxruntime": "edgeyard.runtimes.onnx_runtime",
@@ -34,10 +36,16 @@ def open_backend(bundle: Bundle, settings: Settings, emulate: bool = False) -> B
 class Runner:
     """A loaded bundle. Call it with its inputs by name, from any thread."""
 
-    def __init__(self, bundle: Bundle, backend: Backend) -> None:
+    def __init__(self, bundle: Bundle, settings: Settings, emulate: bool = False) -> None:
         self.bundle, self.manifest = bundle, bundle.manifest
-        self.task = task_for(bundle.manifest)
-        self._backend: Backend | None = backend
+        self.task = task_for(bundle)
+        self.static = StaticStage(bundle, settings.threads) if self.manifest.static_inputs else None
+        self._backend: Backend | None = open_backend(bundle, settings, emulate)
+
+    def prepare(self, inputs: Inputs) -> Tensors:
+        """The per-frame graph's inputs."""
+        feeds = self.task.prepare(inputs)
+        return self.static(feeds) if self.static else feeds
 
     @property
     def backend(self) -> Backend:
@@ -50,7 +58,7 @@ class Runner:
             raise InputError(
                 f"Pass each input by name, as in runner({self.task.input_names[0]}=...)."
             )
-        return self.task.finish(self.backend.infer(self.task.prepare(inputs)), inputs)
+        return self.task.finish(self.backend.infer(self.prepare(inputs)), inputs)
 
     def close(self) -> None:
         backend, self._backend = self._backend, None
@@ -77,5 +85,4 @@ def load(
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
-    opened = Bundle.open(bundle)
-    return Runner(opened, open_backend(opened, Settings(threads, build=build), emulate))
+    return Runner(Bundle.open(bundle), Settings(threads, build=build), emulate)

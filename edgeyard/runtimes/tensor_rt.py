@@ -69,7 +69,8 @@ class TensorRt(Backend):
                 f"Run: edgeyard build {bundle.path}"
             )
         logging.getLogger("edgeyard").info("Building an engine, which can take minutes")
-        engine = build_engine(self._trt, bundle.file(GRAPH).read_bytes(), bundle.manifest.precision)
+        graph, manifest = bundle.file(GRAPH).read_bytes(), bundle.manifest
+        engine = build_engine(self._trt, graph, manifest.precision, manifest.fp32_nodes)
         if not self._activate(engine):
             raise self._failure("load the engine that it built")
         feeds, expected = bundle.probe()

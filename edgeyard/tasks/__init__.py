@@ -1,20 +1,25 @@
 """What surrounds a graph: reading data, pre- and post-processing, and drawing."""
 
-from edgeyard.manifest import Manifest, TaskSpec
-from edgeyard.tasks.base import FrameTask, Task, TensorTask
+from edgeyard.bundle import Bundle
+from edgeyard.manifest import TaskSpec
+from edgeyard.tasks.base import Files, FrameTask, Task, TensorTask
 from edgeyard.tasks.classification import Classification
+from edgeyard.tasks.grounding import Grounding
 from edgeyard.tasks.segmentation import Segmentation
 
-_TASKS = {"segmentation": Segmentation, "classification": Classification}
+_TASKS: dict[str, type[FrameTask]] = {
+    "segmentation": Segmentation,
+    "classification": Classification,
+    "grounding": Grounding,
+}
 
 
-def frame_task(spec: TaskSpec) -> FrameTask:
-    return _TASKS[spec.kind](spec)
+def frame_task(spec: TaskSpec, files: Files) -> FrameTask:
+    return _TASKS[spec.kind](spec, files)
 
 
-def task_for(manifest: Manifest) -> Task:
-    return (
-        frame_task(manifest.task)
-        if manifest.task
-        else TensorTask(manifest.inputs, manifest.outputs)
-    )
+def task_for(bundle: Bundle) -> Task:
+    manifest = bundle.manifest
+    if manifest.task is None:
+        return TensorTask(manifest.model_inputs, manifest.outputs)
+    return frame_task(manifest.task, bundle.file)

@@ -1,7 +1,8 @@
 """The contract between a caller's inputs and a graph's tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from edgeyard.tasks import frames
 from edgeyard.tasks.outputs import OutputFolder
 
 Inputs = Mapping[str, Any]
+# From the name of one of the bundle's files to its path.
+Files = Callable[[str], Path]
 
 
 class Task(ABC):
@@ -81,10 +84,16 @@ class FrameTask(Task):
     """A model that takes a camera's frame, at any size."""
 
     output_names: tuple[str, ...] = ("logits",)
+    # The graph's inputs that change far less often than the frame.
+    static_inputs: tuple[str, ...] = ()
 
-    def __init__(self, spec: TaskSpec) -> None:
+    def __init__(self, spec: TaskSpec, files: Files) -> None:
         self.spec = spec
         self.input_names = ("image",)
+
+    def require_whole_frame(self) -> None:
+        if self.spec.frame.fit == "crop" or self.spec.frame.crop_fraction != 1:
+            raise InputError("A crop would hide the frame's edges. Use --fit stretch or letterbox.")
 
     def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
         return {"image": frames.to_layout(self._fitted(inputs), self.spec.frame.layout)}

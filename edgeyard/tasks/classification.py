@@ -18,5 +18,5 @@ class Classification(FrameTask):
             return
         best = int(logits.argmax())
         probability = round(1 / float(np.exp(logits - logits[best]).sum()), 4)
-        row = {"label": best, "class": self.spec.classes[best], "probability": probability}
-        folder.add_row({"frame": name, **row})
+        row = (name, best, self.spec.classes[best], probability)
+        folder.add_rows(("frame", "label", "class", "probability"), [row])

@@ -1,7 +1,7 @@
 """The horizon mask, from mask files or from the camera's attitude."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -9,10 +9,6 @@ import numpy as np
 from edgeyard.errors import InputError
 from edgeyard.tasks import images
 from edgeyard.tasks.tables import Row, read_table
-
-# From a frame's name and shape to its mask.
-HorizonSource = Callable[[str, tuple[int, ...]], np.ndarray]
-
 
 _INTRINSICS = ("fx", "fy", "cx", "cy")
 
@@ -38,30 +34,16 @@ def horizon_mask(
     return (down > math.sin(pitch) - across).view(np.uint8)
 
 
-def horizon_source(path: Path, intrinsics: Sequence[float] | None) -> HorizonSource:
+def horizon_source(path: Path, intrinsics: Sequence[float] | None) -> images.Companion:
     """A folder of masks named as the frames, one mask for all frames, or a CSV of angles."""
-    if path.is_dir():
-        return _from_folder(path)
-    if not path.is_file():
+    if not path.exists():
         raise InputError(f"{path} does not exist. Give --horizon a folder, a mask or a CSV file.")
-    if path.suffix.lower() in images.SUFFIXES:
-        mask = images.read_mask(path)
-        return lambda name, shape: mask
+    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
+        return images.by_frame(path, images.SUFFIXES, images.read_mask, "horizon mask")
     return _from_attitudes(path, intrinsics)
 
 
-def _from_folder(folder: Path) -> HorizonSource:
-    files = images.files_by_name(folder, images.SUFFIXES)
-
-    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in files:
-            raise InputError(f"{folder} has no horizon mask for '{name}'. Add {name}.png.")
-        return images.read_mask(files[name])
-
-    return read
-
-
-def _from_attitudes(path: Path, intrinsics: Sequence[float] | None) -> HorizonSource:
+def _from_attitudes(path: Path, intrinsics: Sequence[float] | None) -> images.Companion:
     aliases = dict.fromkeys(("file", "filename", "image", "name"), "frame")
     aliases |= {"roll_deg": "roll", "pitch_deg": "pitch"}
     rows: dict[str, Row] = {}

@@ -1,14 +1,17 @@
 """Finding and decoding image files."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 
 from edgeyard.errors import InputError
 
-SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
+# From a frame's name and shape to one further input of the model.
+Companion = Callable[[str, tuple[int, ...]], Any]
 
 
 def files_by_name(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
@@ -20,6 +23,23 @@ def files_by_name(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
                 raise InputError(f"{files[path.stem]} and {path.name} share a name. Rename one.")
             files[path.stem] = path
     return files
+
+
+def by_frame(
+    path: Path, suffixes: Sequence[str], read: Callable[[Path], Any], what: str
+) -> Companion:
+    """From a folder, the file named as each frame. A single file serves every frame."""
+    if not path.is_dir():
+        contents = read(path)
+        return lambda name, shape: contents
+    files = files_by_name(path, suffixes)
+
+    def for_frame(name: str, shape: tuple[int, ...]) -> Any:
+        if name not in files:
+            raise InputError(f"{path} has no {what} for '{name}'. Add {name}{suffixes[0]}.")
+        return read(files[name])
+
+    return for_frame
 
 
 def read_frame(path: Path) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ class OutputFolder(ExitStack):
         super().__init__()
         self.path, self.note, self._video_fps = path, note, video_fps
         self._video: Any = None
-        self._table: csv.DictWriter[str] | None = None
+        self._table: Any = None
         self._require_ours()
         path.mkdir(parents=True, exist_ok=True)
         text = json.dumps({"format": _FORMAT, **record, "note": note}, indent=1)
@@ -76,13 +76,13 @@ class OutputFolder(ExitStack):
         contents: dict[str, Any] = dict(arrays)
         np.savez(self._file("outputs", f"{name}.npz"), **contents)
 
-    def add_row(self, row: Mapping[str, object]) -> None:
-        row = {**row, "note": self.note} if self.note else row
+    def add_rows(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        note = [self.note] if self.note else []
         if self._table is None:
             file = (self.path / "predictions.csv").open("w", newline="", encoding="utf-8")
-            self._table = csv.DictWriter(self.enter_context(file), list(row))
-            self._table.writeheader()
-        self._table.writerow({column: _inert(cell) for column, cell in row.items()})
+            self._table = csv.writer(self.enter_context(file))
+            self._table.writerow([*columns, *(["note"] if note else [])])
+        self._table.writerows([*map(_inert, row), *note] for row in rows)
 
 
 def _inert(cell: object) -> object:

@@ -2,8 +2,8 @@
 
 import itertools
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,13 @@ import cv2
 import numpy as np
 
 from edgeyard.errors import InputError, gist
-from edgeyard.tasks import images
+from edgeyard.tasks import data_sets, images, radar
 from edgeyard.tasks.base import Task, TensorTask
 from edgeyard.tasks.horizon import horizon_source
+from edgeyard.tasks.images import Companion
 
 _ARRAYS = (".npy", ".npz")
 _VIDEOS = (".avi", ".h264", ".h265", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm")
-# From a sample's name and its frame's shape to one further input.
-Companion = Callable[[str, tuple[int, ...]], Any]
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,8 @@ class Extras:
 
     horizon: Path | None = None
     intrinsics: Sequence[float] | None = None
+    radar: Path | None = None
+    prompt: str | None = None
 
 
 class Samples:
@@ -35,7 +36,7 @@ class Samples:
     def __init__(self, path: Path, task: Task, extras: Extras | None = None) -> None:
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
-        self._path, self._task = path, task
+        self._path, self._task, extras = path, task, extras or Extras()
         self.video_fps: float | None = None
         self._files: dict[str, Path] = {}
         takes_frames = not isinstance(task, TensorTask)
@@ -44,11 +45,18 @@ class Samples:
             self.count = max(0, int(video.get(cv2.CAP_PROP_FRAME_COUNT)))
             self.video_fps = video.get(cv2.CAP_PROP_FPS) or 25.0
             video.release()
+        elif takes_frames and path.suffix.lower() in data_sets.SUFFIXES:
+            data_set = data_sets.read_data_set(path)
+            self._files, self.count = data_set.frames, len(data_set.frames)
+            if not self.count:
+                raise InputError(f"{path} leads to no frames. Check its image_dir and image_list.")
+            if "imu" in task.input_names:
+                extras = replace(extras, horizon=extras.horizon or data_set.horizons)
         else:
             self._files = _find(path, (*images.SUFFIXES, *_ARRAYS) if takes_frames else _ARRAYS)
             self.count = len(self._files)
         stored_whole = self._files and all(map(_is_array, self._files.values()))
-        self._companions = {} if stored_whole else _companions(path, task, extras or Extras())
+        self._companions = {} if stored_whole else _companions(path, task, extras)
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
         return self.spread(None)
@@ -91,7 +99,7 @@ class Samples:
                 sample = {names[0]: stored}
             else:
                 with stored:
-                    sample = {name: stored[name] for name in names if name in stored}
+                    sample = {name: stored[name][()] for name in names if name in stored}
             self._task.prepare(sample)
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(f"{path}: {gist(error)}") from error
@@ -119,6 +127,9 @@ def _find(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
 
 
 def _companions(path: Path, task: Task, extras: Extras) -> dict[str, Companion]:
+    for name, option in (("imu", "horizon"), ("radar", "radar"), ("prompt", "prompt")):
+        if getattr(extras, option) is not None and name not in task.input_names:
+            raise InputError(f"This model takes no {option}. Leave out --{option}.")
     companions: dict[str, Companion] = {}
     if "imu" in task.input_names:
         horizon = extras.horizon or _beside(path, "imus")
@@ -128,8 +139,20 @@ def _companions(path: Path, task: Task, extras: Extras) -> dict[str, Companion]:
                 "one mask, or a CSV of roll and pitch; or keep masks in imus/ beside images/."
             )
         companions["imu"] = horizon_source(horizon, extras.intrinsics)
-    elif extras.horizon:
-        raise InputError("This model takes no horizon. Leave out --horizon.")
+    if "radar" in task.input_names:
+        returns = extras.radar or _beside(path, "radar")
+        if returns is None:
+            raise InputError(
+                "This model needs radar for each frame. Give --radar a CSV file or a folder of "
+                "them, or keep them in radar/ beside image/."
+            )
+        companions["radar"] = images.by_frame(returns, radar.SUFFIXES, radar.read_radar, "radar")
+    if "prompt" in task.input_names:
+        if extras.prompt is None:
+            raise InputError(
+                "This model needs a sentence. Give one, as in --prompt 'the red buoy'."
+            )
+        companions["prompt"] = lambda name, shape: extras.prompt
     return companions
 
 

@@ -10,7 +10,7 @@ from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError
 from edgeyard.manifest import TaskSpec
 from edgeyard.tasks import frames
-from edgeyard.tasks.base import FrameTask, Inputs
+from edgeyard.tasks.base import Files, FrameTask, Inputs
 from edgeyard.tasks.outputs import OutputFolder
 
 MOST_CLASSES = 256
@@ -23,10 +23,9 @@ PALETTE = np.array(
 
 
 class Segmentation(FrameTask):
-    def __init__(self, spec: TaskSpec) -> None:
-        super().__init__(spec)
-        if spec.frame.fit == "crop" or spec.frame.crop_fraction != 1:
-            raise InputError("A crop would hide the frame's edges. Use --fit stretch or letterbox.")
+    def __init__(self, spec: TaskSpec, files: Files) -> None:
+        super().__init__(spec, files)
+        self.require_whole_frame()
         if len(spec.classes) > MOST_CLASSES:
             raise InputError(f"A mask holds up to {MOST_CLASSES} classes. Use fewer.")
         if spec.horizon:

@@ -18,6 +18,8 @@ def first_diverging_layer(
     """Compare a graph with its FP16 conversion, whose nodes have the same names."""
     halves = {node.name for node in half.graph if node.outputs[0].dtype == ir.DataType.FLOAT16}
     names = [node.name or "" for node in full.graph if node.name in halves]
+    weighted = {node.name for node in full.graph if node.op_type in ("Conv", "Gemm", "MatMul")}
+    suspect = None
     for start in range(0, len(names), _BATCH):
         batch = names[start : start + _BATCH]
         expected = evaluate(_exposing(full, batch), feeds).values()
@@ -29,8 +31,12 @@ def first_diverging_layer(
                 largest = abs(exact).max()
                 return f"{name}, which is not finite in FP16 (in FP32 it reaches {largest:.3g})"
             if (error := agreement.error(rounded, exact)) > limit:
-                return f"{name}, whose relative L2 error is {error:.2g}"
-    return None
+                found = f"{name}, whose relative L2 error is {error:.2g}"
+                # A Floor can jump harmlessly. An error that reaches a layer's result has spread.
+                if name in weighted:
+                    return found
+                suspect = suspect or found
+    return suspect
 
 
 def _exposing(model: ir.Model, names: list[str]) -> bytes:

@@ -1,0 +1,80 @@
+"""Timing routes against each other, and printing Markdown."""
+
+import random
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from edgeyard.benchmarks.results import environment
+from edgeyard.runtimes.onnx_runtime import Session
+from edgeyard.runtimes.open_vino import import_openvino
+
+
+def interleaved(routes, seconds):
+    """Milliseconds for each route, one column a round. The order changes every round."""
+    samples, order = {name: [] for name in routes}, random.Random(0)
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or len(next(iter(samples.values()))) < 12:
+        for name in order.sample(list(routes), len(routes)):
+            routes[name]()  # refills the caches that the last route emptied
+            start = time.perf_counter()
+            routes[name]()
+            samples[name].append(1000 * (time.perf_counter() - start))
+    return {name: np.array(times[2:]) for name, times in samples.items()}
+
+
+def ratio(samples, peer, ours="edgeyard"):
+    """The peer's time over ours, as the median of each round's own ratio."""
+    return float(np.median(samples[peer] / samples[ours]))
+
+
+def plain_export(model, *examples):
+    """What a user gets from PyTorch's exporter with its defaults."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.onnx.export(model.eval(), examples, verbose=False).model_proto
+
+
+def on_onnxruntime(proto, threads):
+    session = Session(proto.SerializeToString(), threads, optimise=True)
+    names = [value.name for value in proto.graph.input]
+    return lambda *arrays: next(iter(session.infer(dict(zip(names, arrays, strict=True))).values()))
+
+
+def on_openvino(proto, threads):
+    core = import_openvino().Core()
+    config = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = core.compile_model(
+        core.read_model(proto.SerializeToString()), "CPU", config
+    ).create_infer_request()
+    return lambda *arrays: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+
+
+RUNTIMES = {"onnxruntime": on_onnxruntime, "openvino": on_openvino}
+
+
+def shared_data(name):
+    path = Path(__file__).parents[2] / "shared" / "data" / name
+    if not path.exists():
+        print(f"Skipped: the photographs in {path} are not part of the project.", file=sys.stderr)
+        return None
+    return path
+
+
+def header(*columns):
+    machine = environment()
+    print(f"\n{machine.processor}, {machine.cores} cores, load {machine.load_average:.1f}\n")
+    row(*columns)
+    print("|---" * len(columns) + "|", flush=True)
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,0 +1,1 @@
+"""PyTorch to ONNX, once. Everything after this works on the graph."""

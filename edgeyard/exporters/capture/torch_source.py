@@ -1,0 +1,125 @@
+"""A module, or any name of one, as the source."""
+
+import copy
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from edgeyard.bundle import TOKENIZER
+from edgeyard.errors import InputError, gist
+from edgeyard.exporters.capture.flat_call import FlatCall
+from edgeyard.exporters.capture.tracing import trace
+from edgeyard.exporters.source import Request, Source
+from edgeyard.manifest import TaskSpec
+from edgeyard.models.builtins import BERT_VOCABULARY, BUILTINS
+from edgeyard.models.catalog import builtin_options, card_of, create_model
+from edgeyard.tasks import frame_task
+
+
+def torch_source(model: Any, request: Request) -> Source:
+    if isinstance(model, str | os.PathLike):
+        model = _create(os.fspath(model), request)
+    elif not isinstance(model, nn.Module):
+        raise InputError(
+            f"Cannot export a {type(model).__name__}. Give a module, a name or a path."
+        )
+    elif request.weights or request.options:
+        raise InputError("A module is exported as it is. Give weights and options to create_model.")
+    card = card_of(model)
+    if card.origin.untrained and not request.untrained:
+        raise InputError(_no_weights(card.origin.name))
+    origin = card.origin.model_copy(
+        update={"untrained": request.untrained and not card.origin.weights_sha256}
+    )
+    examples = card.example_inputs if request.example_inputs is None else request.example_inputs
+    spec = request.adjust(_sized_like(card.task, examples))
+    files = {TOKENIZER: _tokenizer_file(request)} if spec and spec.tokens else {}
+    task = frame_task(spec, files.__getitem__) if spec else None
+    if task is not None:
+        if card.task and len(task.spec.classes) != len(card.task.classes):
+            raise InputError(f"The model has {len(card.task.classes)} classes. Give as many names.")
+        call = FlatCall.for_task(_on_cpu(model), task)
+    elif request.inputs:
+        call = FlatCall.for_specs(_on_cpu(model), request.inputs)
+    elif examples is not None:
+        call = FlatCall.for_examples(_on_cpu(model), examples)
+    else:
+        name = next(iter(inspect.signature(model.forward).parameters), "x")
+        raise InputError(f"Give the model's inputs: --input {name}:1x3x224x224, or example_inputs.")
+    call.evaluate(call.examples)  # learns the outputs, and fails early on a wrong shape
+    real = task is None and not request.inputs
+    return Source(
+        origin=origin,
+        task=task,
+        capture=lambda: trace(call),
+        evaluate=call.evaluate,
+        examples=call.examples,
+        examples_are_real=real,
+        returned_as=call.returned_as,
+        files=files,
+    )
+
+
+def _tokenizer_file(request: Request) -> Path:
+    if request.tokenizer:
+        return request.tokenizer
+    try:
+        return Path(huggingface_hub.hf_hub_download(BERT_VOCABULARY, TOKENIZER))
+    except Exception as error:  # the hub's client has errors of its own
+        raise InputError(
+            f"Could not fetch {TOKENIZER} of {BERT_VOCABULARY} from the hub ({gist(error)}). "
+            "Give a copy to --tokenizer."
+        ) from error
+
+
+def _create(name: str, request: Request) -> nn.Module:
+    options = dict(request.options)
+    takes = builtin_options(name) if name in BUILTINS else ()
+    if request.classes and ("num_classes" in takes or name.startswith("timm/")):
+        options.setdefault("num_classes", len(request.classes))
+    if "size" in takes and "size" in request.frame:
+        options["size"] = list(request.frame["size"])
+    if request.untrained and request.weights:
+        raise InputError("Give --weights or --untrained, not both.")
+    if request.untrained and name.startswith("timm/"):
+        options["pretrained"] = False
+    # Seeded, so that two untrained exports agree; forked, so that the caller's stream stays.
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return create_model(
+            name, request.weights, ema=request.ema, weights_key=request.weights_key, **options
+        )
+
+
+def _no_weights(name: str) -> str:
+    other = "--weights own if the callable loads them" if ":" in name else None
+    if name in BUILTINS and BUILTINS[name].published:
+        other = "--weights published for the authors'"
+    ways = ", ".join(filter(None, ["--weights FILE", other]))
+    return f"{name} has no weights. Give {ways}, or --untrained to export random ones."
+
+
+def _sized_like(task: TaskSpec | None, examples: Any) -> TaskSpec | None:
+    images = [x for x in pytree.tree_leaves(examples) if np.shape(x)[1:2] == (3,) and x.ndim == 4]
+    if task is None or not images:
+        return task
+    frame = task.frame.model_copy(update={"size": tuple(images[0].shape[2:])})
+    return task.model_copy(update={"frame": frame})
+
+
+def _on_cpu(model: nn.Module) -> nn.Module:
+    """The model in FP32 on the CPU, as a copy if it is not that already."""
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    model = getattr(model, "_orig_mod", model)
+    tensors = [*model.parameters(), *model.buffers()]
+    if all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
+        return model
+    return copy.deepcopy(model).cpu().float()

@@ -1,0 +1,97 @@
+"""Running PyTorch's exporter, and labelling what it gives."""
+
+import ast
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnxscript import opset20 as op
+
+from edgeyard.errors import CompileError
+from edgeyard.exporters.capture.flat_call import FlatCall, evaluating
+from edgeyard.models.user_code import explain
+
+OPSET = 20
+
+
+def trace(call: FlatCall) -> ir.Model:
+    try:
+        with evaluating(call), _quiet():
+            program = torch.onnx.export(
+                call,
+                tuple(torch.tensor(example) for example in call.examples.values()),
+                dynamo=True,
+                opset_version=OPSET,
+                custom_translation_table={
+                    torch.ops.aten.adaptive_avg_pool2d.default: _adaptive_pool
+                },
+                # Its default rules delete an added 1e-8, and so unguard a division.
+                optimize=False,
+                verbose=False,
+            )
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise CompileError(
+            f"PyTorch cannot capture the model: {explain(cause)}. Make it pass "
+            "torch.export.export: no Python branch may depend on a tensor's values."
+        ) from error
+    _label(program.model, list(call.examples), call.output_names)
+    return program.model
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _adaptive_pool(x: Any, size: Sequence[int]) -> Any:
+    """PyTorch would write uneven windows as dozens of gathers. They are two matrix products."""
+    sides = list(x.shape)[-2:]
+    if len(x.shape) == 4 and list(size) == [1, 1]:
+        return op.GlobalAveragePool(x)
+    if len(x.shape) == 4 and all(old % new == 0 for old, new in zip(sides, size, strict=True)):
+        kernel = [old // new for old, new in zip(sides, size, strict=True)]
+        return op.AveragePool(x, kernel_shape=kernel, strides=kernel)
+    swap = [*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2]
+    for old, new in zip(sides[::-1], size[::-1], strict=True):
+        pixels, cells = np.ogrid[:old, :new]
+        inside = (pixels >= cells * old // new) & (pixels < -(-(cells + 1) * old // new))
+        means = ir.tensor((inside / inside.sum(0)).astype(np.float32))
+        x = op.Transpose(op.MatMul(x, op.Constant(value=means)), perm=swap)
+    return x
+
+
+def _label(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """Name each node after its module, and drop the stack traces, which hold local paths."""
+    graph = model.graph
+    for index, node in enumerate(graph.all_nodes()):
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        module = ".".join(scopes[-2].split(".")[1:]) if len(scopes) > 1 else ""
+        node.name = f"{module}/{node.op_type}_{index}".lstrip("/")
+        for number, value in enumerate(node.outputs):
+            value.name = value.name and f"{node.name}.out{number}"
+    for index, value in enumerate(graph.outputs):
+        copied = ir.node(
+            "Identity",
+            [value],
+            outputs=[ir.val(outputs[index], type=value.type, shape=value.shape)],
+        )
+        graph.append(copied)
+        graph.outputs[index] = copied.outputs[0]
+    for name, value in zip(inputs, graph.inputs, strict=True):
+        value.name = name

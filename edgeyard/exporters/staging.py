@@ -1,0 +1,83 @@
+"""Writing the rewritten graphs out as a bundle that is ready to be verified."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+import edgeyard
+from edgeyard.bundle import GRAPH, STATIC_GRAPH, Bundle, Tensors, seal, write_probe
+from edgeyard.calibration.half import fp32_nodes
+from edgeyard.exporters.rewriting import Rewriting
+from edgeyard.exporters.source import Source
+from edgeyard.manifest import UNTRAINED, Manifest, TensorSpec
+from edgeyard.passes.nodes import dims
+from edgeyard.runtimes.static_stage import StaticStage
+from edgeyard.verification.compare import Case
+
+_TOOLS = ("edgeyard", "torch", "timm", "onnx", "onnx_ir", "onnxscript", "onnxsim", "onnxruntime")
+
+
+def stage(
+    folder: Path, source: Source, rewritten: Rewriting, cases: Sequence[Case], tolerance: float
+) -> tuple[Bundle, Sequence[Case]]:
+    """Returns the bundle, and the cases with inputs for its per-frame graph."""
+    for name, path in source.files.items():
+        shutil.copyfile(path, folder / name)
+    for name, model in ((GRAPH, rewritten.model), (STATIC_GRAPH, rewritten.static.model)):
+        if model is not None:
+            _save(model, folder / name, source.origin.untrained)
+    probe = cases[0]
+    bundle = seal(folder, _describe(source, rewritten, probe, tolerance))
+    if rewritten.static.model:
+        static = StaticStage(bundle)
+        cases = [replace(case, feeds=static(case.feeds)) for case in cases]
+    write_probe(folder, {**probe.feeds, **cases[0].feeds}, probe.expected)
+    return seal(folder, bundle.manifest), cases
+
+
+def _save(model: ir.Model, path: Path, untrained: bool) -> None:
+    """Without the exporter's notes, whose stack traces hold the user's local paths."""
+    model.metadata_props.clear()
+    model.metadata_props.update({"edgeyard.untrained": UNTRAINED} if untrained else {})
+    model.producer_name, model.producer_version = "edgeyard", edgeyard.__version__
+    model.doc_string = model.graph.doc_string = None
+    for graph in (model.graph, *model.graph.subgraphs()):
+        graph.metadata_props.clear()
+        values = ir.convenience.create_value_mapping(graph, include_subgraphs=False).values()
+        for part in (*graph, *values):
+            part.metadata_props.clear()
+            part.doc_string = None
+    path.write_bytes(ir.to_proto(model).SerializeToString())
+
+
+def _describe(source: Source, rewritten: Rewriting, probe: Case, tolerance: float) -> Manifest:
+    def spec(value: ir.Value, seen: Tensors) -> TensorSpec:
+        name = value.name or ""
+        return TensorSpec(
+            name=name,
+            shape=dims(value) if value.shape is not None else seen[name].shape,
+            dtype=(value.dtype.numpy() if value.dtype else seen[name].dtype).name,
+            returned_as=source.returned_as.get(name),
+        )
+
+    graph, static, recipe = rewritten.model.graph, rewritten.static.model, rewritten.recipe
+    return Manifest(
+        model=source.origin,
+        target=recipe.target.name,
+        precision=recipe.precision,
+        opset=graph.opset_imports[""],
+        tolerance=tolerance,
+        fp32_nodes=() if recipe.precision == "fp32" else tuple(fp32_nodes(graph)),
+        inputs=tuple(spec(value, probe.feeds) for value in graph.inputs),
+        outputs=tuple(spec(value, probe.expected) for value in graph.outputs),
+        static_inputs=tuple(spec(x, probe.feeds) for x in static.graph.inputs) if static else (),
+        static_outputs=tuple(y.name or "" for y in static.graph.outputs) if static else (),
+        task=recipe.task,
+        passes=tuple(rewritten.journal.records),
+        near_misses=tuple(rewritten.journal.near_misses()),
+        tools={name: str(sys.modules[name].__version__) for name in _TOOLS if name in sys.modules},
+    )

@@ -1,0 +1,36 @@
+"""The part of a model that depends only on slow-changing inputs, such as a prompt."""
+
+import threading
+from collections import deque
+
+import numpy as np
+
+from edgeyard.bundle import STATIC_GRAPH, Bundle, Tensors
+from edgeyard.runtimes.onnx_runtime import Session
+
+REMEMBERED = 16
+
+
+class StaticStage:
+    """Runs that part on the host, in FP32, when those inputs change."""
+
+    def __init__(self, bundle: Bundle, threads: int | None = None) -> None:
+        self._names = [spec.name for spec in bundle.manifest.static_inputs]
+        self._session = Session(bundle.file(STATIC_GRAPH), threads, optimise=True)
+        self._recent: deque[tuple[list[bytes], Tensors]] = deque(maxlen=REMEMBERED)
+        self._lock = threading.Lock()
+
+    def __call__(self, feeds: Tensors) -> dict[str, np.ndarray]:
+        """The per-frame graph's inputs."""
+        # By contents, since a caller may refill one array.
+        key = [feeds[name].tobytes() for name in self._names]
+        with self._lock:
+            computed = next((tensors for known, tensors in self._recent if known == key), None)
+            if computed is None:
+                computed = self._session.infer({name: feeds[name] for name in self._names})
+                self._recent.appendleft((key, computed))
+        return {name: x for name, x in feeds.items() if name not in self._names} | dict(computed)
+
+    def forget(self) -> None:
+        with self._lock:
+            self._recent.clear()

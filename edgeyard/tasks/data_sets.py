@@ -1,0 +1,56 @@
+"""The YAML file with which WaSR's authors point at a data set such as MaSTr1325."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from edgeyard.errors import InputError, gist, some
+from edgeyard.tasks import images
+
+SUFFIXES = (".yaml", ".yml")
+_KEYS = ("image_dir", "mask_dir", "imu_dir", "image_list")
+
+
+@dataclass(frozen=True)
+class DataSet:
+    frames: dict[str, Path]
+    horizons: Path | None
+
+
+def read_data_set(path: Path) -> DataSet:
+    try:
+        # This loader keeps every value as text, so a folder named 2024 or 0001 stays that.
+        fields = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {gist(error, 4)}") from error
+    if not isinstance(fields, dict) or not fields.get("image_dir"):
+        raise InputError(f"{path} has no image_dir. Give it the keys {some(_KEYS)}.")
+
+    def place(key: str) -> Path | None:
+        text = fields.get(key, "")
+        if text in ("", "~", "null"):
+            return None
+        found = path.parent / Path(str(text).replace("\\", "/")).expanduser()
+        if not found.exists():
+            raise InputError(f"{path}: {key} is {found}, which does not exist. Correct the path.")
+        return found
+
+    # A key in another spelling would silently mean "every frame" or "no horizon".
+    for key in fields.keys() - set(_KEYS):
+        if (meant := key.strip().lower().replace("-", "_").replace(" ", "_")) in _KEYS:
+            raise InputError(f"{path} has the key '{key}'. Write it as {meant}.")
+    folder, listing = place("image_dir") or path.parent, place("image_list")
+    frames = images.files_by_name(folder, images.SUFFIXES)
+    return DataSet(_listed(listing, frames) if listing else frames, place("imu_dir"))
+
+
+def _listed(listing: Path, frames: dict[str, Path]) -> dict[str, Path]:
+    try:
+        lines = [line.strip() for line in listing.read_text(encoding="utf-8-sig").splitlines()]
+    except UnicodeDecodeError:
+        raise InputError(f"{listing} is not UTF-8 text. Save it as that.") from None
+    names = [line if line in frames else Path(line).stem for line in lines if line]
+    if missing := [name for name in names if name not in frames]:
+        raise InputError(f"{listing} lists frames that image_dir lacks: {some(missing)}. Add them.")
+    return {name: frames[name] for name in names}

@@ -1,0 +1,204 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torchvision.ops import deform_conv2d
+
+import edgeyard
+from edgeyard import targets
+from edgeyard.passes.constants import fold_constants
+from edgeyard.passes.contract import Journal
+from edgeyard.passes.folding import editable
+from edgeyard.passes.lowering import apply_lowerings
+from edgeyard.runtimes.onnx_runtime import evaluate
+from tests.graphs import Graph
+from tests.support import TARGETS, Lambda, assert_exports, normal, operators, relative_error, run
+
+
+def lowered(g, y, target="oak"):
+    """Lower in FP32, and require a valid model at the target's opset with the same numbers."""
+    original, chosen = g.model(y), targets.describe(target)
+    journal = Journal(editable(original))
+    journal.apply(fold_constants)
+    apply_lowerings(journal, chosen)
+    model = ir.to_proto(journal.model)
+    onnx.checker.check_model(model, full_check=True)
+    assert model.opset_import[0].version == chosen.opset
+    expected, actual = (evaluate(m.SerializeToString(), g.feeds)[y] for m in (original, model))
+    assert relative_error(actual, expected) < 1e-5
+    return operators(model)
+
+
+WRITTEN_OUT = {
+    "Abs": lambda g, x: g.Abs(x),
+    "Gelu": lambda g, x: g.Add(g.Gelu(x), g.Gelu(g.Mul(x, 8.0), approximate="tanh")),
+    "GreaterOrEqual": lambda g, x: g.Where(g.GreaterOrEqual(g.Relu(x), x), x, g.Tanh(x)),
+    "HardSigmoid": lambda g, x: g.HardSigmoid(x, alpha=0.7, beta=0.4),
+    "HardSwish": lambda g, x: g.HardSwish(g.Mul(x, 3.0)),
+    "LayerNormalization": lambda g, x: g.LayerNormalization(
+        x, g.normal(4, 6), g.normal(4, 6), axis=2, epsilon=0.1
+    ),
+    "LogSoftmax": lambda g, x: g.LogSoftmax(x, axis=1),
+    "Mish": lambda g, x: g.Mish(x),
+    "Or": lambda g, x: g.Where(
+        g.Or(g.LessOrEqual(g.Relu(x), 0.0), g.Greater(x, 99.0)), x, g.Tanh(x)
+    ),
+    "ReduceL1": lambda g, x: g.ReduceL1(x, [1]),
+    "ReduceL2": lambda g, x: g.ReduceL2(x, [-1, 1], keepdims=0),
+    "Resize": lambda g, x: g.Add(
+        g.enlarge(x, 0.5, "cubic"), g.Resize(x, "", "", [1, 8, 2, 3], mode="linear", antialias=1)
+    ),
+    "Softsign": lambda g, x: g.Softsign(x),
+}
+
+
+@pytest.mark.parametrize("op_type", WRITTEN_OUT)
+def test_operators_are_written_out_only_where_they_are_lacking(op_type):
+    g = Graph(opset=20)
+    y = WRITTEN_OUT[op_type](g, g.input(1, 8, 4, 6))
+    assert op_type not in lowered(g, y)
+    assert op_type in lowered(g, y, "onnxruntime")
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "oak"])
+def test_the_real_compilers_take_them_all(target, tmp_path):
+    g = Graph(opset=20)
+    x = g.input(1, 8, 4, 6)
+    outputs = [build(g, x) for build in WRITTEN_OUT.values()]
+    outputs += [
+        g.Einsum(x, x, equation="nchw,ndhw->ncd"),
+        g.GridSample(x, g.Tanh(g.input(1, 3, 5, 2))),
+    ]
+    onnx.save(g.model(*outputs), tmp_path / "m.onnx")
+    verification = edgeyard.export(
+        tmp_path / "m.onnx", out=tmp_path / "b", target=target
+    ).manifest.verification
+    assert verification.compiled
+    assert len(verification.checks) == (2 if target == "oak" else 1)
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "oak"])
+def test_opset_18_forms_go_down(target):
+    g = Graph(opset=20)
+    first, second = g.Split(
+        g.ReduceMean(g.input(2, 5, 4, 6), [-1]), axis=1, num_outputs=2, outputs=2
+    )
+    pooled = g.AveragePool(first, kernel_shape=[1, 1], strides=[1, 1], dilations=[1, 1])
+    y = g.Reshape(g.Concat(g.ReduceMax(second, [1]), pooled, axis=1), [2, -1], allowzero=1)
+    assert lowered(g, y, target)["Split"] == 1
+
+
+def test_what_cannot_go_down_is_named():
+    g = Graph(opset=20)
+    y = g.Pad(
+        g.AveragePool(g.input(1, 1, 8, 8), kernel_shape=[2, 2], dilations=[2, 2]),
+        [0, 0, 1, 1] * 2,
+        mode="wrap",
+    )
+    with pytest.raises(
+        edgeyard.EdgeyardError, match=r"(?s)attribute dilations.*in block0.*mode wrap.*in block1"
+    ):
+        lowered(g, y)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bhqd,bhkd->bhqk", [(2, 3, 4, 5), (2, 3, 6, 5)]),
+        ("...ij,jk", [(2, 3, 4, 5), (5, 6)]),
+        ("i,j->ji", [(3,), (4,)]),
+        ("ij,ij->", [(3, 4), (3, 4)]),
+        ("abc->ca", [(2, 3, 4)]),
+        ("ab,bc,cd,xb->ad", [(2, 3), (3, 4), (4, 5), (6, 3)]),
+    ],
+)
+def test_einsum(equation, shapes):
+    g = Graph(opset=20)
+    assert "Einsum" not in lowered(
+        g, g.Einsum(*(g.input(*shape) for shape in shapes), equation=equation)
+    )
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+@pytest.mark.parametrize("padding", ["zeros", "border"])
+@pytest.mark.parametrize("align", [0, 1])
+def test_grid_sample(mode, padding, align):
+    g = Graph(opset=20)
+    y = g.GridSample(
+        g.input(2, 3, 5, 7),
+        g.input(2, 4, 6, 2),
+        mode=mode,
+        padding_mode=padding,
+        align_corners=align,
+    )
+    assert "GridSample" not in lowered(g, y)
+    assert lowered(g, y, "tensorrt") == {"GridSample": 1}
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(("target", "sampler"), [("tensorrt", "GridSample"), ("oak", "GatherND")])
+def test_any_deformable_convolution(seed, target, sampler):
+    g = Graph(seed, opset=20)
+    batch, group, offset_group, *strides = g.random.randint(1, 3, 5).tolist()
+    kernel, dilations, pads = (g.random.randint(low, 4 - (low == 0), 2) for low in (1, 1, 0))
+    size = ((np.array([9, 8]) + 2 * pads - dilations * (kernel - 1) - 1) // strides + 1).tolist()
+    taps = offset_group * int(kernel.prod())
+    x, offsets = g.input(batch, 4, 9, 8), g.Mul(g.input(batch, 2 * taps, *size), 2.0)
+    mask = [g.input(batch, taps, *size)][: seed % 2]
+    settings = {"strides": strides, "dilations": dilations.tolist(), "pads": pads.tolist() * 2}
+    y = g.DeformConv(
+        x,
+        g.normal(6, 4 // group, *kernel),
+        offsets,
+        g.normal(6),
+        *mask,
+        group=group,
+        offset_group=offset_group,
+        **settings,
+    )
+    assert sampler in lowered(g, y, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("masked", [False, True])
+def test_deformable_offsets_that_leave_the_image(target, masked, tmp_path):
+    class Deform(nn.Module):
+        def forward(self, x, offsets, mask=None):
+            return deform_conv2d(
+                x, offsets, torch.from_numpy(normal(4, 4, 3, 3)), padding=1, mask=mask
+            )
+
+    inputs = {"x": normal(1, 4, 5, 5, seed=1), "offsets": 2.5 * normal(1, 18, 5, 5, seed=2)}
+    inputs |= {"mask": abs(normal(1, 9, 5, 5, seed=3))} if masked else {}
+    bundle = edgeyard.export(Deform(), inputs, out=tmp_path / "b", target=target)
+    expected = Deform()(*map(torch.from_numpy, inputs.values()))
+    assert relative_error(run(bundle, **inputs)["output"], expected) < bundle.manifest.tolerance / 2
+
+
+def test_gathers_stay_exact_past_2048_pixels(tmp_path):
+    def shifted(m, x):
+        return deform_conv2d(x, 0.3 + 0 * x[:, :2], torch.ones(1, 2, 1, 1))
+
+    bundle = assert_exports(Lambda(shifted), normal(1, 2, 40, 160), tmp_path / "b", "oak")
+    assert bundle.manifest.verification.checks[0].errors["output"] < 2e-3
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_uneven_adaptive_pooling(target, tmp_path):
+    assert_exports(nn.AdaptiveAvgPool2d(7), normal(1, 4, 12, 12), tmp_path / "b", target)
+
+
+@pytest.mark.parametrize("size", [(None, 3), (5, 1), (13, 20)])
+def test_adaptive_pooling_to_any_size(size, tmp_path):
+    assert_exports(nn.AdaptiveAvgPool2d(size), normal(1, 2, 9, 11), tmp_path / "b")
+
+
+@pytest.mark.parametrize("target", ["openvino", "tensorrt"])
+def test_antialiased_shrinking(target, tmp_path):
+    shrink = Lambda(lambda m, x: functional.interpolate(x, (5, 4), mode="bilinear", antialias=True))
+    assert "Resize" not in operators(
+        assert_exports(shrink, normal(1, 3, 12, 14), tmp_path / "b", target)
+    )
