@@ -90,6 +90,75 @@ def growth():
         row(label, *seconds)
 
 
+def concat(g, *parts):
+    return g.Concat(*parts, axis=1)
+
+
+REWRITES = {
+    "1×1 and sigmoid before a nearest enlargement": lambda g: [
+        g.Sigmoid(g.conv(g.enlarge(g.input(1, 64, 6, 8), 16), 64, 256, (1, 1)))
+    ],
+    "1×1 before a bilinear enlargement": lambda g: [
+        g.conv(g.enlarge(g.input(1, 128, 40, 40), 2, "linear"), 128, 128, (1, 1))
+    ],
+    "3×3 over repeated pixels, 32 channels": lambda g: [
+        g.conv(g.enlarge(g.input(1, 32, 40, 40), 2), 32, 32)
+    ],
+    "3×3 over repeated pixels, 256 channels": lambda g: [
+        g.conv(g.enlarge(g.input(1, 256, 20, 20), 2), 256, 256)
+    ],
+    "3×3 over a concatenation with repeated pixels": lambda g: [
+        g.conv(
+            concat(
+                g,
+                g.input(1, 64, 48, 64),
+                g.input(1, 1, 48, 64),
+                g.enlarge(g.input(1, 256, 24, 32), 2),
+            ),
+            321,
+            256,
+        )
+    ],
+    "1×1 over 256 + 1 channels, to 8": lambda g: [
+        g.conv(concat(g, g.input(1, 256, 96, 128), g.input(1, 1, 96, 128)), 257, 8, (1, 1))
+    ],
+    "Three sibling 1×1, 256 channels to 8 each": lambda g: [
+        g.conv(x, 256, 8, (1, 1)) for x in [g.input(1, 256, 80, 80)] * 3
+    ],
+    "Three sibling 1×1, 256 channels to 64 each": lambda g: [
+        g.conv(x, 256, 64, (1, 1)) for x in [g.input(1, 256, 80, 80)] * 3
+    ],
+    "(Q·K)·V with 32 channels": lambda g: [
+        g.MatMul(g.Div(g.MatMul(g.input(25600, 32), g.input(32, 25)), 5.7), g.input(25, 32))
+    ],
+    "x + x·gate": lambda g: [
+        g.Add(x := g.input(1, 256, 96, 128), g.Mul(x, g.Sigmoid(g.GlobalAveragePool(x))))
+    ],
+}
+
+
+def rewrites():
+    header("Rewrite", *(f"Before ÷ after, {runtime}" for runtime in RUNTIMES))
+    for label, build in REWRITES.items():
+        g = Graph()
+        before = g.model(*map(g.Relu, build(g)))
+        graphs = {"before": before, "edgeyard": edgeyard.fold(before)}
+        if [node.name for node in before.graph.node] == [
+            node.name for node in graphs["edgeyard"].graph.node
+        ]:
+            row(label, *["left alone"] * len(RUNTIMES))
+            continue
+        gains = []
+        for load in RUNTIMES.values():
+            routes = {
+                name: functools.partial(load(graph, 1), *g.feeds.values())
+                for name, graph in graphs.items()
+            }
+            gains.append(f"{ratio(interleaved(routes, seconds=1.5), 'before'):.2f}")
+        row(label, *gains)
+
+
 if __name__ == "__main__":
     growth()
+    rewrites()
     models()

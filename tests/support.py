@@ -139,7 +139,7 @@ def contents(folder):
 
 
 def with_grounding_weights(model):
-    """Recipe weights for NanoMVG, with its offsets within a few pixels and its fusion near unit gain.
+    """Recipe weights for NanoMVG, with offsets of a few pixels and its fusion near unit gain.
 
     Left as they are, they scatter the samples over the map, and rounding the weights to FP16 alone
     then moves PyTorch's own outputs by about 1%.

@@ -165,7 +165,8 @@ def test_run_draws_boxes_without_pytorch_or_transformers(bundles, tmp_path):
     (tmp_path / "radar/1.csv").write_text(
         "range,doppler,rcs,u,v\n30,1.5,12,10,20\n80,-2,7,100,50\n"
     )
-    script = "import sys; sys.modules.update(torch=None, transformers=None, onnx=None); import edgeyard.__main__"
+    hidden = "torch=None, transformers=None, onnx=None"
+    script = f"import sys; sys.modules.update({hidden}); import edgeyard.__main__"
     arguments = [
         "run",
         bundles().path,

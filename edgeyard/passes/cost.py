@@ -7,10 +7,13 @@ import onnx_ir as ir
 from edgeyard.manifest import GraphSize
 from edgeyard.passes.nodes import attribute, dims, is_float, is_static, kind, operand, operands
 
-# A CPU core does about this many MACs in the time that it moves a float. GPUs and the MyriadX do
-# more, so a rewrite that trades MACs for traffic must win by a margin here to be taken.
+# A CPU core does about this many MACs in the time that it moves a float.
 MACS_PER_ELEMENT = 16
 MACS_PER_NODE = 1000
+# A kernel computes while it waits for memory, so only this share of the lesser adds to the greater.
+NOT_OVERLAPPED = 0.25
+# Moving channels into pixels takes a runtime out of its own layout and back.
+SHUFFLE = 5
 # Kernels work on blocks of channels, so a part of a block costs a whole one.
 CHANNEL_BLOCK = 8
 # Work that depends only on slow-changing inputs is shared by many frames.
@@ -65,7 +68,9 @@ def cost(node: ir.Node) -> float:
         return 1
     written = sum(elements(value) for value in node.outputs)
     read = written if kind(node) in _PICKS else sum(elements(value) for value in operands(node))
-    total = _arithmetic(node) + MACS_PER_ELEMENT * (read + written) + MACS_PER_NODE
+    traffic = MACS_PER_ELEMENT * (read + written) * (SHUFFLE if kind(node) == "DepthToSpace" else 1)
+    lesser, greater = sorted((_arithmetic(node), traffic))
+    total = greater + NOT_OVERLAPPED * lesser + MACS_PER_NODE
     return total * STATIC_SHARE if is_static(node.outputs[0]) else total
 
 

@@ -56,7 +56,9 @@ class Editor:
         values = [self._as_value(given, dtype) for given in inputs]
         while values and values[-1] is None:
             values.pop()
-        node = ir.node(op_type, values, attributes, num_outputs=count)
+        # Left to itself, onnx_ir spends longer guessing a list's type than we spend folding.
+        lists = {name: ir.AttrInt64s(name, x) for name, x in attributes.items() if type(x) is list}
+        node = ir.node(op_type, values, attributes | lists, num_outputs=count)
         self._draft.append(node)
         self._infer(node)
         mark_static([node])
