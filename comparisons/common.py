@@ -32,6 +32,25 @@ def ratio(samples, peer, ours="edgeyard"):
     return float(np.median(samples[peer] / samples[ours]))
 
 
+def with_bounded_norms(model, *inputs):
+    """Raise each norm's variance where its result would exceed 1, as training would.
+
+    Where many branches add up, the recipe's weights grow the activations past FP16's range, and
+    until PyTorch's own FP32 and FP64 results differ by 5e-5.
+    """
+
+    def bound(norm, arguments):
+        norm.running_var *= arguments[0].square().mean().clamp(min=1)
+
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    hooks = [norm.register_forward_pre_hook(bound) for norm in norms]
+    with torch.no_grad():
+        model(*map(torch.from_numpy, inputs))
+    for hook in hooks:
+        hook.remove()
+    return model
+
+
 def plain_export(model, *examples):
     """What a user gets from PyTorch's exporter with its defaults."""
     with warnings.catch_warnings():

@@ -10,7 +10,15 @@ import timm
 import torch
 
 import edgeyard
-from comparisons.common import RUNTIMES, header, interleaved, plain_export, ratio, row
+from comparisons.common import (
+    RUNTIMES,
+    header,
+    interleaved,
+    plain_export,
+    ratio,
+    row,
+    with_bounded_norms,
+)
 from edgeyard.runtimes.agreement import error
 from tests.graphs import Graph
 from tests.support import normal, operators, with_recipe_weights
@@ -32,7 +40,8 @@ def models():
     )
     x = normal(1, 3, 224, 224)
     for name in MODELS:
-        model, example = with_recipe_weights(timm.create_model(name)), torch.from_numpy(x)
+        model = with_bounded_norms(with_recipe_weights(timm.create_model(name)), x)
+        example = torch.from_numpy(x)
         expected, exported = model(example).detach().numpy(), plain_export(model, example)
         untouched = torch.onnx.export(model, (example,), optimize=False, verbose=False).model_proto
         graphs = {

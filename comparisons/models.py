@@ -10,7 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import edgeyard
-from comparisons.common import header, row
+from comparisons.common import header, row, with_bounded_norms
 from edgeyard.models.builtins import BUILTINS
 from tests import recipe, support
 
@@ -28,25 +28,7 @@ def weighted(name, **options):
     model = edgeyard.create_model(name, **options)
     if name.startswith("nanomvg"):
         return support.with_grounding_weights(model)
-    return with_bounded_norms(support.with_recipe_weights(model))
-
-
-def with_bounded_norms(model):
-    """Raise each norm's variance where its result would exceed 1, as training would.
-
-    Where many branches add up, the recipe's weights grow the activations past FP16's range.
-    """
-
-    def bound(norm, arguments):
-        norm.running_var *= arguments[0].square().mean().clamp(min=1)
-
-    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
-    hooks = [norm.register_forward_pre_hook(bound) for norm in norms]
-    with torch.no_grad():
-        model(*map(torch.from_numpy, recipe.inputs(128, 192)))
-    for hook in hooks:
-        hook.remove()
-    return model
+    return with_bounded_norms(support.with_recipe_weights(model), *recipe.inputs(128, 192))
 
 
 def deploy(model, target):

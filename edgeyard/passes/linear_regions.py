@@ -119,7 +119,9 @@ def _collapse(walk: Walk, node: ir.Node) -> bool:
     for root, nodes in itertools.islice(walk.regions(y), MOST_ROOTS):
         if len(nodes) == 1 and not _is_idle(walk.read(node)) and not is_join(node, walk.layout):
             continue
-        if _mixes(nodes) or all(map(_is_elementwise, nodes)):
+        if shared := _shared_layer(nodes):
+            reason = reason or f"the {kind(shared)}'s result is used elsewhere too"
+        elif _mixes(nodes) or all(map(_is_elementwise, nodes)):
             try:
                 if walk.edit.replace_if_cheaper({y: _draft(walk, root, nodes)}):
                     return True
@@ -244,15 +246,27 @@ def _mixes(nodes: list[ir.Node]) -> bool:
     return any(kind(node) in WEIGHTED or kind(node) == "AveragePool" for node in nodes)
 
 
+def _used_outside(nodes: list[ir.Node]) -> list[ir.Node]:
+    inside = set(nodes)
+    return [
+        node
+        for node in nodes[:-1]
+        if node.outputs[0].is_graph_output() or not inside.issuperset(node.outputs[0].consumers())
+    ]
+
+
+def _shared_layer(nodes: list[ir.Node]) -> ir.Node | None:
+    """A layer that would stay beside its folded copy, and so hide that branches share it."""
+    first = next((index for index, node in enumerate(nodes) if kind(node) in WEIGHTED), len(nodes))
+    return next(iter(_used_outside(nodes[first:])), None)
+
+
 def _why_dearer(walk: Walk, nodes: list[ir.Node]) -> str | None:
     *earlier, last = nodes
     if not any(kind(node) in WEIGHTED for node in nodes):
         return None
-    inside = set(nodes)
-    for node in earlier:
-        y = node.outputs[0]
-        if y.is_graph_output() or not inside.issuperset(y.consumers()):
-            return f"the {kind(node)}'s result is used elsewhere too"
+    if shared := _used_outside(nodes):
+        return f"the {kind(shared[0])}'s result is used elsewhere too"
     if len(nodes) == 2 and kind(last) == "Add" and kind(nodes[0]) in WEIGHTED:
         step = walk.read(last)
         if step is not None:

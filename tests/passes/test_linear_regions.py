@@ -78,6 +78,16 @@ def test_a_tensor_that_something_else_uses_stays_right():
     assert "used elsewhere" in g.reasons(*outputs)
 
 
+def test_a_cheap_layer_is_not_copied_into_the_branches_after_it():
+    g = Graph()
+    x = g.conv(g.input(1, 8, 32, 32), 8, 16, (1, 1))
+    folded = g.folded(g.Add(g.norm(x, 16), g.conv(x, 16, 16, group=16)))
+    assert [list(w.dims) for w in folded.graph.initializer if len(w.dims) == 4] == [
+        [16, 8, 1, 1],
+        [16, 1, 3, 3],
+    ]
+
+
 def test_a_shared_weight_stays_right():
     g = Graph()
     weight = g.constant(g.normal(4, 4, 3, 3))
