@@ -1,8 +1,9 @@
 """The contents of a bundle's `manifest.json`."""
 
+import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator
 
 FORMAT = "edgeyard-bundle"
 FORMAT_VERSION = 1
@@ -64,6 +65,11 @@ class Origin(Record):
     weights_sha256: str | None = None
     ema: bool = False
     untrained: bool = False
+
+    @field_validator("options")
+    @classmethod
+    def _as_json(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return json.loads(json.dumps(options, default=repr))
 
 
 class GraphSize(Record):

@@ -115,3 +115,19 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--weights" in done.stdout
     assert not {"numpy", "torch", "cv2"} & imported
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
+def test_a_damaged_or_unwritable_cache_changes_no_answer(bundles, target, tmp_path, monkeypatch):
+    def check():
+        with edgeyard.load(bundles[target]) as runner:
+            assert is_right(runner, X, runner(x=X))
+
+    monkeypatch.setenv("EDGEYARD_CACHE", str(tmp_path))
+    check()
+    (cached,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    check()
+    cached.write_bytes(cached.read_bytes()[:100])
+    check()
+    monkeypatch.setenv("EDGEYARD_CACHE", str(cached))
+    check()

@@ -10,7 +10,7 @@ import numpy as np
 import edgeyard
 from edgeyard import storage
 from edgeyard.manifest import Origin, Record
-from edgeyard.runtimes.backend import usable_cores
+from edgeyard.runtimes.backend import cpu_info, usable_cores
 
 STAGES = ("preprocess", "inference", "postprocess")
 # Paid when a slow-changing input changes, and so not part of a frame's total.
@@ -74,14 +74,7 @@ def environment() -> Environment:
         python=platform.python_version(),
         numpy=np.__version__,
         system=platform.platform(),
-        processor=_processor(),
+        processor=cpu_info("model name"),
         cores=usable_cores(),
         load_average=os.getloadavg()[0],
     )
-
-
-def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())

@@ -10,17 +10,27 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from pydantic import Field, ValidationError
 from torch import nn
 
 from edgeyard import storage
 from edgeyard.errors import InputError, gist, some
-from edgeyard.manifest import FrameSpec, Origin, TaskSpec
+from edgeyard.manifest import FrameSpec, Origin, Record, TaskSpec
 from edgeyard.models.builtins import BUILTINS
 from edgeyard.models.checkpoints import local_copy, read_checkpoint
 from edgeyard.models.state_dicts import load_state
 from edgeyard.models.user_code import call_factory
 
 CHECKPOINT_FORMAT_VERSION = 1
+
+
+class RecordedModel(Record):
+    """What a checkpoint holds under the key "edgeyard"."""
+
+    format_version: int
+    model: str
+    options: dict[str, Any] = Field(default_factory=dict)
+    task: TaskSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -191,12 +201,17 @@ def _recorded_model(path: Path) -> tuple[str, dict[str, Any], TaskSpec | None]:
         )
     if record.get("format_version") != CHECKPOINT_FORMAT_VERSION:
         raise InputError(f"{path} is in a checkpoint format from a newer edgeyard. Upgrade it.")
-    name = str(record.get("model"))
+    try:
+        recorded = RecordedModel.model_validate(record)
+    except ValidationError as error:
+        raise InputError(
+            f"{path} records its model wrongly: {gist(error, 3)} Save it again."
+        ) from None
+    name = recorded.model
     # Any other name would let the file choose code to import.
     if name not in BUILTINS and not (name.startswith("timm/") and ":" not in name):
         raise InputError(f"{path} records '{name}', which is not built in. Name it as MODEL.")
-    task = TaskSpec.model_validate(record["task"]) if record.get("task") else None
-    return name, dict(record.get("options", {})), task
+    return name, recorded.options, recorded.task
 
 
 def _unknown(name: str) -> str:

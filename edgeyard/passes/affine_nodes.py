@@ -226,7 +226,9 @@ def write(edit: Editor, x: ir.Value, affine: Affine) -> ir.Value:
     if affine.is_pointwise and affine.is_channelwise:
         scale = affine.weights().ravel()
         scales = (scale != 1).any()
-        if scales and channel_bias is not None and len(dims(x)) == affine.axes + 2:
+        # Scalars stay a Mul and an Add, which compilers fuse with their neighbours.
+        varies = (scale != scale[0]).any() and len(dims(x)) == affine.axes + 2
+        if varies and channel_bias is not None:
             epsilon = 2.0**-10  # exact in FP16 too, as is the variance that completes it to 1
             statistics = (np.zeros_like(scale), np.full_like(scale, 1 - epsilon))
             return edit("BatchNormalization", x, scale, channel_bias, *statistics, epsilon=epsilon)

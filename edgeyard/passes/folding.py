@@ -12,6 +12,7 @@ from edgeyard.passes.enlarged_convs import enlarged_convs
 from edgeyard.passes.gates import gates
 from edgeyard.passes.linear_regions import linear_regions
 from edgeyard.passes.matrix_chains import matrix_chains
+from edgeyard.passes.norms_past_views import norms_past_views
 from edgeyard.passes.painted_borders import painted_borders
 from edgeyard.passes.plain_forms import plain_forms
 from edgeyard.passes.sibling_convs import sibling_convs
@@ -26,6 +27,7 @@ FOLDS = (
     painted_borders,
     linear_regions,
     transposed_convs,
+    norms_past_views,
     early_work,
     split_convs,
     enlarged_convs,

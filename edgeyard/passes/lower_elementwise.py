@@ -23,7 +23,7 @@ def _gelu(edit: Editor, node: ir.Node, x: ir.Value) -> ir.Value:
         near = edit("Clip", x, -10.0, 10.0)
         cubic = edit("Mul", near, edit("Add", edit("Mul", edit("Mul", near, near), 0.044715), 1.0))
         curve = edit("Tanh", edit("Mul", cubic, math.sqrt(2 / math.pi)))
-    return edit("Mul", edit("Mul", x, edit("Add", curve, 1.0)), 0.5)
+    return edit("Mul", x, edit("Mul", edit("Add", curve, 1.0), 0.5))
 
 
 _WRITTEN_OUT: dict[str, Callable[[Editor, ir.Node, ir.Value], ir.Value]] = {
@@ -33,6 +33,7 @@ _WRITTEN_OUT: dict[str, Callable[[Editor, ir.Node, ir.Value], ir.Value]] = {
     "HardSwish": lambda edit, node, x: edit(
         "Mul", x, edit("HardSigmoid", x, alpha=1 / 6, beta=0.5)
     ),
+    "IsNaN": lambda edit, node, x: edit("Not", edit("Equal", x, x)),
     "Mish": lambda edit, node, x: edit("Mul", x, edit("Tanh", edit("Softplus", x))),
     "Softsign": lambda edit, node, x: edit("Div", x, edit("Add", edit("Abs", x), 1.0)),
 }

@@ -20,7 +20,6 @@ LOWERINGS = (
     lower_einsum,
     lower_resize,
     lower_norms,
-    lower_elementwise,
 )
 
 
@@ -29,5 +28,7 @@ def apply_lowerings(journal: Journal, target: Target) -> None:
         # What was written out may start or end with a scale that a convolution can take in.
         for step in (fold_constants, plain_forms, linear_regions):
             journal.apply(step)
+    # Not folded afterwards: compilers fuse these by their shape.
+    journal.apply(lower_elementwise(target))
     journal.apply(narrow_rows(target))
     journal.apply(lower_opset(target))

@@ -79,7 +79,7 @@ def _one_transpose(edit: Editor, node: ir.Node) -> ir.Value | None:
 
 def _global_pool(edit: Editor, node: ir.Node) -> ir.Value | None:
     x = operand(node, 0)
-    if len(dims(x)) == 4 and reduced_axes(node) == [2, 3] and x.dtype != ir.DataType.DOUBLE:
+    if len(dims(x)) == 4 and reduced_axes(node) == [2, 3] and x.dtype == ir.DataType.FLOAT:
         pooled = edit("GlobalAveragePool", x)
         return pooled if attribute(node, "keepdims", 1) else edit("Flatten", pooled)
     return None

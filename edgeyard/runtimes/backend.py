@@ -1,8 +1,10 @@
 """What a target implements in order to run a bundle."""
 
 import os
+import platform
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -36,3 +38,16 @@ class Backend(ABC):
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_info(*fields: str) -> str:
+    """The first of these that Linux lists for the processor, or else its architecture."""
+    listing = Path("/proc/cpuinfo")
+    pairs = (
+        (line.partition(":") for line in listing.read_text().splitlines())
+        if listing.exists()
+        else ()
+    )
+    return next(
+        (text.strip() for name, _, text in pairs if name.strip() in fields), platform.machine()
+    )

@@ -1,13 +1,16 @@
 """Running on the CPU through onnxruntime."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
+from edgeyard import storage
 from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import CompileError, InputError, gist
-from edgeyard.runtimes.backend import Backend, Settings
+from edgeyard.runtimes.backend import Backend, Settings, cpu_info, usable_cores
 
 
 class Session(Backend):
@@ -16,8 +19,15 @@ class Session(Backend):
     description = f"onnxruntime {onnxruntime.__version__}"
 
     def __init__(
-        self, graph: Path | bytes, threads: int | None = None, optimise: bool = False
+        self,
+        graph: Path | bytes,
+        threads: int | None = None,
+        optimise: bool = False,
+        save_to: Path | None = None,
     ) -> None:
+        # Its default is the machine's cores, even where this process may use fewer.
+        if threads is None and usable_cores() < (os.cpu_count() or 1):
+            threads = usable_cores()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # errors come back as exceptions
         options.intra_op_num_threads = threads or 0
@@ -25,7 +35,8 @@ class Session(Backend):
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.add_session_config_entry("session.disable_prepacking", "1")
+        if save_to:
+            options.optimized_model_filepath = str(save_to)
         try:
             self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:  # its exceptions share no base
@@ -45,4 +56,13 @@ def evaluate(graph: bytes, feeds: Tensors) -> dict[str, np.ndarray]:
 
 
 def open_backend(bundle: Bundle, settings: Settings) -> Backend:
-    return Session(bundle.file(GRAPH), settings.threads, optimise=True)
+    graph = bundle.file(GRAPH)
+    # The optimised graph's layout suits only the vector width that it was made for.
+    key = (Session.description, bundle.manifest.files[GRAPH], cpu_info("flags", "Features"))
+    if settings.cache and (folder := storage.compiled_model_dir(*key)):
+        cached = folder / GRAPH
+        with suppress(CompileError):  # absent or damaged
+            return Session(cached, settings.threads)
+        with suppress(CompileError, OSError), storage.replacing(cached) as scratch:
+            return Session(graph, settings.threads, optimise=True, save_to=scratch)
+    return Session(graph, settings.threads, optimise=True)

@@ -168,6 +168,34 @@ def test_linear_layers_over_tokens():
     assert operators(g.folded(g.norm(g.MatMul(x, g.normal(6, 6)), 6)))["BatchNormalization"] == 1
 
 
+@pytest.mark.parametrize(
+    ("there", "back"),
+    [
+        (lambda g, x: g.Reshape(x, [12, 6]), lambda g, x: g.Reshape(x, [2, 6, 6])),
+        (lambda g, x: g.Transpose(x, perm=[0, 2, 1]),) * 2,
+    ],
+)
+def test_norm_over_tokens_folds_through_its_reshapes(there, back):
+    g = Graph()
+    linear = g.Add(g.MatMul(g.input(2, 6, 5), g.normal(5, 6)), g.normal(6))
+    y = g.Relu(back(g, g.norm(there(g, linear), 6)))
+    assert operators(g.folded(y)) == {"MatMul": 1, "Add": 1, "Relu": 1}
+
+
+def test_a_norm_that_a_reshape_turns_across_the_channels_stays():
+    g = Graph()
+    y = g.norm(g.Reshape(g.MatMul(g.input(2, 6, 5), g.normal(5, 6)), [2, 4, 9]), 4)
+    assert "BatchNormalization" in operators(g.folded(y))
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_norm_before_a_classifier(pooled):
+    g = Graph()
+    x = g.norm(g.input(2, 4, 3, 3), 4)
+    y = g.Gemm(g.Flatten(g.GlobalAveragePool(x) if pooled else x), g.normal(4 if pooled else 36, 5))
+    assert set(operators(g.folded(y))) - {"GlobalAveragePool"} == {"Flatten", "Gemm"}
+
+
 @pytest.mark.parametrize("group", [1, 2])
 def test_norm_after_conv_transpose(group):
     g = Graph()

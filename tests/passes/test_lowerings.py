@@ -38,6 +38,7 @@ WRITTEN_OUT = {
     "GreaterOrEqual": lambda g, x: g.Where(g.GreaterOrEqual(g.Relu(x), x), x, g.Tanh(x)),
     "HardSigmoid": lambda g, x: g.HardSigmoid(x, alpha=0.7, beta=0.4),
     "HardSwish": lambda g, x: g.HardSwish(g.Mul(x, 3.0)),
+    "IsNaN": lambda g, x: g.Where(g.IsNaN(x), g.Tanh(x), x),
     "LayerNormalization": lambda g, x: g.LayerNormalization(
         x, g.normal(4, 6), g.normal(4, 6), axis=2, epsilon=0.1
     ),

@@ -106,7 +106,10 @@ class FlatCall(nn.Module):
             names = _names([path for path, _ in results], "output")
             self.returned_as = {f"{name}_out": name for name in names if name in self.examples}
             self.output_names = [f"{name}_out" if name in self.examples else name for name in names]
-        return {name: y.numpy() for name, (_, y) in zip(self.output_names, results, strict=True)}
+        return {
+            name: y.detach().numpy()
+            for name, (_, y) in zip(self.output_names, results, strict=True)
+        }
 
 
 def _array(example: torch.Tensor | np.ndarray) -> np.ndarray:

@@ -30,6 +30,8 @@ def torch_source(model: Any, request: Request) -> Source:
         raise InputError(
             f"Cannot export a {type(model).__name__}. Give a module, a name or a path."
         )
+    elif isinstance(model, torch.jit.ScriptModule):
+        raise InputError("TorchScript cannot be captured. Give the module that it was made from.")
     elif request.weights or request.options:
         raise InputError("A module is exported as it is. Give weights and options to create_model.")
     card = card_of(model)
