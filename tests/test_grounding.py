@@ -254,6 +254,7 @@ def test_radar_is_placed_as_the_frame_is_whatever_its_order():
         ("timestamp,range,doppler,power,u,v,label\n9,30,1.5,12,10,20,\n9,80,-2,7,100,50,boat\n", 2),
         ("\ufeffU;V;Range;Doppler;RCS\r\n10;20;30;1.5;12\r\n\r\n", 1),
         ("u,v,range,doppler,rcs,power\n10,20,30,1.5,99,12\n", 1),
+        ("id;u;v;range;doppler;power\n1;10;20;30,0;1,5;12\nTotal;10;20;30,0;1,5;12\n", 1),
         ("u,v,range,doppler,power\n", 0),
     ],
 )

@@ -224,7 +224,7 @@ def test_angles_as_spreadsheets_save_them(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("frame;roll;pitch\n7;5,5;3\n", "line 2: roll is '5,5'"),
+        ("frame;roll;pitch\n7;1,005;3.5\n", "line 2: roll is '1,005'"),
         ("frame,roll,pitch\n7,5,5,3,1\n", "more cells than the header"),
         ("frame,roll,pitch\n7,,3\n", "roll is ''"),
         ("frame,roll,pitch\n7,1,3\n007,2,3\n", "repeats a frame"),

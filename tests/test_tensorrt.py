@@ -96,6 +96,21 @@ def test_sampling_stays_in_fp32_and_is_pinned_on_8_6(gpu, tmp_path):
     assert "OBEY_PRECISION_CONSTRAINTS" in trt.builds[0]
 
 
+def test_operators_with_no_fp16_form_stay_valid(tmp_path):
+    g = Graph(opset=17)
+    weight = g.DequantizeLinear(
+        g.random.randint(-99, 99, (4, 4, 1, 1)).astype(np.int8), 0.01, np.int8(0)
+    )
+    y = g.enlarge(g.Celu(g.norm(g.Conv(g.input(1, 4, 6, 6), weight), 4)), 2, "linear")
+    onnx.save(g.model(y), tmp_path / "m.onnx")
+    bundle = edgeyard.export(tmp_path / "m.onnx", out=tmp_path / "b", target="tensorrt")
+    onnx.checker.check_model(bundle.path / "model.onnx", full_check=True)
+    assert [name.partition("/")[2] for name in bundle.manifest.fp32_nodes] == [
+        "DequantizeLinear",
+        "Celu",
+    ]
+
+
 def test_with_tensorrt_present_export_builds_and_runs_the_engine(gpu, tmp_path):
     trt = gpu()
     bundle = edgeyard.export(

@@ -1,6 +1,7 @@
 """Converting a graph to FP16. Its inputs and outputs keep their types."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from edgeyard.passes.contract import Outcome, Pass
@@ -9,8 +10,7 @@ from edgeyard.runtimes.emulator import FLOAT, HALF, cast_node, retype, retype_at
 from edgeyard.targets import Target
 
 SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
-# Inputs that ONNX fixes as float32.
-_STAY_FLOAT = {("Resize", 1), ("Resize", 2), *(("NonMaxSuppression", index) for index in range(5))}
+_HALF_TYPE = "tensor(float16)"
 _GRID_ARITHMETIC = frozenset({"Add", "Concat", "Div", "Mul", "Reshape", "Sub", "Transpose"})
 
 
@@ -57,18 +57,31 @@ def _nested(node: ir.Node) -> list[ir.Node]:
     return [inner for body in bodies for inner in body.all_nodes()]
 
 
+def _takes_half(node: ir.Node, index: int, opset: int) -> bool:
+    """ONNX fixes some inputs as float32, such as Resize's scales."""
+    formals = onnx.defs.get_schema(node.op_type, opset).inputs
+    return _HALF_TYPE in formals[min(index, len(formals) - 1)].types
+
+
+def _gives_half(node: ir.Node, opset: int) -> bool:
+    formal = onnx.defs.get_schema(node.op_type, opset).outputs[0]
+    return node.outputs[0].dtype != FLOAT or _HALF_TYPE in formal.types
+
+
 class _Converter:
     def __init__(self, graph: ir.Graph, smallest_guard: float) -> None:
         self._graph, self._smallest_guard = graph, smallest_guard
         self._floats = {
             v for v in ir.convenience.create_value_mapping(graph).values() if v.dtype == FLOAT
         }
+        self._opset = graph.opset_imports[""]
         self._twins: dict[tuple[ir.Value, str], ir.Value] = {}
 
     def convert(self, node: ir.Node, dtype: ir.DataType) -> None:
+        dtype = dtype if _gives_half(node, self._opset) else FLOAT
         for reader in (node, *_nested(node)):
             for index, value in enumerate(reader.inputs):
-                wanted = FLOAT if (kind(reader), index) in _STAY_FLOAT else dtype
+                wanted = dtype if _takes_half(reader, index, self._opset) else FLOAT
                 if (
                     value
                     and value in self._floats

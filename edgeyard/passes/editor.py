@@ -108,11 +108,8 @@ class Editor:
                 tensor = ir.tensor(np.asarray(array, order="C"))
                 return ir.val(None, tensor.dtype, array.shape, const_value=tensor)
             given = Deferred(array.shape, lambda: array)
-        exact = functools.cache(given.compute)
-        shape = ir.Shape(given.shape)
-        rounded = ir.LazyTensor(lambda: ir.tensor(exact().astype(dtype.numpy(), "C")), dtype, shape)
-        value = ir.val(None, dtype, shape, const_value=rounded)
-        value.meta["exact"] = exact
+        value = ir.val(None, dtype, given.shape)
+        _fill(value, functools.cache(given.compute))
         return value
 
     def _infer(self, node: ir.Node) -> None:
@@ -124,9 +121,9 @@ class Editor:
         for name, value in zip(names, node.inputs, strict=True):
             if value is not None:
                 types[name] = ir.serde.serialize_value(value, name=name).type
-                small = value.const_value and value.const_value.size <= _LARGEST_SHAPE_CONSTANT
-                if small and value.const_value and "exact" not in value.meta:
-                    contents[name] = ir.serde.serialize_tensor(value.const_value)
+                tensor = None if "exact" in value.meta else value.const_value
+                if tensor is not None and tensor.size <= _LARGEST_SHAPE_CONSTANT:
+                    contents[name] = ir.serde.serialize_tensor(tensor)
         schema = onnx.defs.get_schema(node.op_type, self.opset)
         imports = [onnx.helper.make_opsetid("", self.opset)]
         inferred = onnx.shape_inference.infer_node_outputs(
@@ -197,9 +194,7 @@ class Editor:
                 self.graph.register_initializer(value)
                 if "exact" in value.meta:
                     # Compute now, so that the weights this came from can be freed.
-                    weights = value.meta["exact"]()
-                    value.meta["exact"] = functools.partial(np.asarray, weights)
-                    value.const_value = _rounded(weights, value)
+                    _fill(value, functools.partial(np.asarray, value.meta["exact"]()))
 
     def _fresh(self, stem: str) -> str:
         while (name := f"{stem}_{next(self._serial)}") in self._names:
@@ -212,12 +207,13 @@ def _has_fixed_name(value: ir.Value) -> bool:
     return value.producer() is None or value.is_graph_output()
 
 
-def _rounded(weights: np.ndarray, value: ir.Value) -> ir.LazyTensor:
-    dtype = value.dtype
-    assert dtype is not None
-    shape = ir.Shape(weights.shape)
-    return ir.LazyTensor(
-        lambda: ir.tensor(weights.astype(dtype.numpy(), "C")), dtype, shape, name=value.name
+def _fill(value: ir.Value, exact: Callable[[], np.ndarray]) -> None:
+    """Make it a constant whose float64 contents later rewrites can read."""
+    dtype, shape = value.dtype, value.shape
+    assert dtype is not None and shape is not None
+    value.meta["exact"] = exact
+    value.const_value = ir.LazyTensor(
+        lambda: ir.tensor(exact().astype(dtype.numpy(), "C")), dtype, shape
     )
 
 

@@ -3,11 +3,15 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from edgeyard.errors import InputError, gist, some
+
+# A spreadsheet's summary row holds numbers, and is no measurement.
+_SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -15,11 +19,12 @@ class Row:
     path: Path
     line: int
     cells: Mapping[str, str]
+    decimal_mark: str
 
     def number(self, column: str) -> float:
         text = self.cells[column]
         try:
-            value = float(text)
+            value = float(text.replace(self.decimal_mark, ".").replace("\N{MINUS SIGN}", "-"))
         except ValueError:
             value = math.nan
         if not math.isfinite(value):
@@ -37,27 +42,37 @@ def read_table(
         text = path.read_text(encoding="utf-8-sig")
         for delimiter in ",;\t":
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            for cells in reader:
-                names = [cell.strip().lower() for cell in cells]
-                renamed = {old: new for old, new in (aliases or {}).items() if new not in names}
-                header = [renamed.get(name, name) for name in names]
-                if set(required) <= set(header):
-                    rows = [_row(path, reader.line_num, header, cells) for cells in reader]
-                    return [row for row in rows if any(row.cells.values())]
+            headers = (_header(cells, aliases or {}) for cells in reader)
+            if header := next((names for names in headers if set(required) <= set(names)), None):
+                # Spreadsheets turn to semicolons where the comma is the decimal mark.
+                mark = "," if delimiter == ";" and not re.search(r"\d\.\d", text) else "."
+                return _rows(path, header, [(reader.line_num, cells) for cells in reader], mark)
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{path} is not UTF-8 CSV ({gist(error)}). Save it as that.") from error
     raise InputError(f"{path} has no header with {some(required, 9)}. Name those columns.")
 
 
-def _row(path: Path, line: int, header: list[str], cells: list[str]) -> Row:
-    cells = [cell.strip() for cell in cells]
-    while header and not header[-1]:
-        header = header[:-1]
-    named = [name for name in header if name]
-    if len(set(named)) < len(named):
-        raise InputError(f"{path} names a column twice. Keep one of them.")
-    if any(cells[len(header) :]):
-        raise InputError(
-            f"{path}, line {line} has more cells than the header. Write decimals with a point."
-        )
-    return Row(path, line, dict(zip(header, cells + [""] * len(header), strict=False)))
+def _header(cells: list[str], aliases: Mapping[str, str]) -> list[str]:
+    names = [cell.strip().lower() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return [name if aliases.get(name) in names else aliases.get(name, name) for name in names]
+
+
+def _rows(
+    path: Path, header: list[str], lines: list[tuple[int, list[str]]], mark: str
+) -> list[Row]:
+    if twice := {name for name in header if name and header.count(name) > 1}:
+        raise InputError(f"{path} has more than one column for {some(twice)}. Keep one.")
+    rows = []
+    for line, raw in lines:
+        cells = [cell.strip() for cell in raw]
+        if not any(cells) or _SUMMARY.fullmatch(next(filter(None, cells))):
+            continue
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line} has more cells than the header. Write decimals with a point."
+            )
+        padded = cells + [""] * len(header)
+        rows.append(Row(path, line, dict(zip(header, padded, strict=False)), mark))
+    return rows
