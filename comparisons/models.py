@@ -38,7 +38,9 @@ def deploy(model, target):
             bundle = edgeyard.export(model, out=out, target=target)
         except edgeyard.EdgeyardError as error:
             print(f"{target}: {error}", file=sys.stderr)
-            return None, "too large" if "too large" in str(error) else "refused"
+            return None, next(
+                (why for why in ("too large", "did not finish") if why in str(error)), "refused"
+            )
         if target in support.CPU_TARGETS:
             edgeyard.bench(bundle, runs=1)
     manifest = bundle.manifest

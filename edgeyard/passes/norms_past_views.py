@@ -41,7 +41,7 @@ def _move_back(edit: Editor, norm: ir.Node, step: Affine, labels: np.ndarray) ->
 def _move_on(edit: Editor, norm: ir.Node, step: Affine, labels: np.ndarray) -> None:
     views, reader = list[ir.Node](), _only_reader(norm)
     if reader and kind(reader) == "GlobalAveragePool":
-        views, labels = [reader], labels[(..., *[slice(1)] * step.axes)]
+        views, labels = [reader], labels.max(tuple(range(2, labels.ndim)), keepdims=True)
         reader = _only_reader(reader)
     while len(views) < _MOST_VIEWS and reader and kind(reader) in _VIEWS and _is_sized(reader):
         views, labels = [*views, reader], _viewed(labels, reader)

@@ -49,12 +49,13 @@ class OutputFolder(ExitStack):
         return path
 
     def save_mask(self, name: str, mask: np.ndarray) -> None:
+        path = self._file("masks", f"{name}.png")
+        if not self.note:  # OpenCV is three times as fast, but cannot write text
+            path.write_bytes(cv2.imencode(".png", mask)[1])
+            return
         text = PngImagePlugin.PngInfo()
-        if self.note:
-            text.add_text("Warning", self.note)
-        Image.fromarray(mask).save(
-            self._file("masks", f"{name}.png"), pnginfo=text, compress_level=1
-        )
+        text.add_text("Warning", self.note)
+        Image.fromarray(mask).save(path, pnginfo=text, compress_level=1)
 
     def save_overlay(self, name: str, picture: np.ndarray) -> None:
         picture = cv2.cvtColor(picture, cv2.COLOR_RGB2BGR)
