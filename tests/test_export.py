@@ -70,6 +70,20 @@ def test_inputs_and_outputs_are_matched_by_name(target, tmp_path):
         assert relative_error(output, TakesDict()(example)[name]) < 1e-3
 
 
+def test_inputs_given_by_shape_find_their_arguments(tmp_path):
+    class Difference(nn.Module):
+        def forward(self, left, right):
+            return left - right
+
+    def export(model, **inputs):
+        return edgeyard.export(model, inputs=inputs, out=tmp_path / "b")
+
+    assert run(export(TakesDict(), image=(1, 1, 1, 1)), image=-np.ones((1, 1, 1, 1)))["z"] == 0
+    assert run(export(Difference(), right=(1,), left=(1,)), left=[3.0], right=[1.0])["output"] == 2
+    with pytest.raises(edgeyard.InputError, match="no argument lft"):
+        export(Difference(), right=(1,), lft=(1,))
+
+
 def test_keyword_tuple_and_plain_arguments(tmp_path):
     class Mixed(nn.Module):
         def forward(self, pair, scale, ids=None):

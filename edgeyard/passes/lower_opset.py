@@ -15,6 +15,13 @@ from edgeyard.targets import Target
 # Attributes that concern only FP8 types or training.
 _IRRELEVANT = ("saturate", "round_mode")
 _OLD_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
+# Attributes' values, with the opset that brought each.
+_NEWER_VALUES = (
+    ("mode", "wrap", 19),
+    ("coordinate_transformation_mode", "half_pixel_symmetric", 19),
+    ("reduction", "max", 18),
+    ("reduction", "min", 18),
+)
 
 
 def lower_opset(target: Target) -> Pass:
@@ -87,11 +94,3 @@ def _fit_schema(node: ir.Node, opset: int, older: int) -> str | None:
         if attribute(node, name) == value and older < since:
             return f"{name} {value}"
     return None
-
-
-_NEWER_VALUES = (
-    ("mode", "wrap", 19),
-    ("coordinate_transformation_mode", "half_pixel_symmetric", 19),
-    ("reduction", "max", 18),
-    ("reduction", "min", 18),
-)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -57,11 +57,22 @@ class FlatCall(nn.Module):
     @classmethod
     def for_specs(cls, model: nn.Module, specs: Sequence[TensorSpec]) -> "FlatCall":
         inputs = {spec.name: blank(spec) for spec in specs}
-        signature = inspect.signature(model.forward)
-        required = [p for p in signature.parameters.values() if p.default is p.empty]
-        takes_one_dict = len(required) == 1 < len(inputs) and str(required[0])[0] != "*"
-        if takes_one_dict or inputs.keys() <= signature.parameters.keys():
-            return cls.for_examples(model, inputs)
+        parameters = inspect.signature(model.forward).parameters
+        unknown = [name for name in inputs if name not in parameters]
+        if not unknown:
+            return cls(model, [], inputs)
+        required = [p for p in parameters.values() if p.default is p.empty]
+        if len(required) == 1 and required[0].kind != required[0].VAR_POSITIONAL:
+            as_keys = cls(model, [inputs], {})
+            with suppress(InputError):
+                as_keys.evaluate(as_keys.examples)
+                return as_keys
+            if len(inputs) > 1:
+                return as_keys
+        if len(unknown) < len(inputs):
+            raise InputError(
+                f"forward has no argument {some(unknown)}. It has {some(parameters, 9)}."
+            )
         call = cls(model, list(inputs.values()), {})
         call.examples = dict(zip(inputs, call.examples.values(), strict=True))
         return call

@@ -56,12 +56,6 @@ class Network:
         symbol = "_ZN15InferenceEngine17ExecutableNetwork6ExportERKSs"
         self._engine.call(symbol, self._loaded, cxx.string(blob))
 
-    def write_stages(self, xml: Path) -> None:
-        symbol = "_ZN15InferenceEngine17ExecutableNetwork16GetExecGraphInfoEv"
-        stages = self._engine.make(symbol, self._loaded)
-        files = (cxx.string(xml), cxx.string(xml.with_suffix(".bin")))
-        self._engine.call("_ZNK15InferenceEngine10CNNNetwork9serializeERKSsS2_", stages, *files)
-
     def infer(self, tensors: Mapping[str, np.ndarray]) -> None:
         """Read the inputs among these arrays, and fill the outputs."""
         engine = self._engine

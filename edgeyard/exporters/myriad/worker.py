@@ -13,7 +13,7 @@ import numpy as np
 
 
 def compile_offline(
-    libraries: str, graph: str, types: dict[str, str], shaves: int, blob: str, stages: str = ""
+    libraries: str, graph: str, types: dict[str, str], shaves: int, blob: str
 ) -> None:
     from edgeyard.exporters.myriad.inference_engine import Network
 
@@ -27,12 +27,8 @@ def compile_offline(
         "MYRIAD_NUMBER_OF_CMX_SLICES": str(shaves),
         "MYRIAD_THROUGHPUT_STREAMS": "1",
     }
-    network.load(
-        "MYRIAD", config | ({"MYRIAD_PERF_REPORT_MODE": "MYRIAD_PER_STAGE"} if stages else {})
-    )
+    network.load("MYRIAD", config)
     network.export(Path(blob))
-    if stages:
-        network.write_stages(Path(stages))
 
 
 def run_on_cpu(libraries: str, graph: str, tensors: str) -> None:
