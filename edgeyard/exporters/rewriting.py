@@ -105,7 +105,10 @@ def blame(captured: ir.Model, recipe: Recipe, case: Case, limit: float) -> str:
     """Export again, checking after each pass. Only a failed export pays for this."""
 
     def check(culprit: str) -> None:
-        actual = emulator.session(again.model).infer(again.per_frame(case.feeds))
+        try:
+            actual = emulator.session(again.model).infer(again.per_frame(case.feeds))
+        except CompileError:
+            return  # it holds an operator that only a later pass lowers
         if agreement.disagreement(actual, case.expected, limit):
             raise _Diverged(culprit)
 

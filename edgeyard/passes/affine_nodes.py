@@ -182,7 +182,11 @@ def _pad(node: ir.Node, layout: Layout, channels: int) -> Affine | None:
         return None
     start, end = pads.reshape(2, -1)
     spatial = slice(layout.channel_axis + 1, None)
-    if np.any(filling) or pads.min() < 0 or (start + end)[: layout.channel_axis + 1].any():
+    if (
+        (filling is not None and filling.any())
+        or pads.min() < 0
+        or (start + end)[: layout.channel_axis + 1].any()
+    ):
         return None
     identity = Affine.scaling(np.ones(channels), layout.axes)
     return replace(identity, offsets=-start[None, spatial], reach=(start + end)[spatial])

@@ -25,6 +25,31 @@ def import_openvino() -> Any:
     return openvino
 
 
+def _deform_conv(node: Any) -> Any:
+    """OpenVINO's kernel beats our lowering, but its ONNX reader knows it only from 2026.5."""
+    ops = import_openvino().opset8
+    given = [node.get_input(index) for index in range(node.get_input_size())]
+    x, weight, offsets, bias, mask = (
+        None if value is None or value.get_node().get_type_name() == "NullNode" else value
+        for value in [*given, None, None][:5]
+    )
+    pads = node.get_attribute("pads", [0] * 4)
+    y = ops.deformable_convolution(
+        x,
+        offsets,
+        weight,
+        strides=node.get_attribute("strides", [1, 1]),
+        pads_begin=pads[:2],
+        pads_end=pads[2:],
+        dilations=node.get_attribute("dilations", [1, 1]),
+        mask=mask,
+        group=node.get_attribute("group", 1),
+        deformable_group=node.get_attribute("offset_group", 1),
+        bilinear_interpolation_pad=True,
+    )
+    return (y if bias is None else ops.add(y, ops.reshape(bias, [1, -1, 1, 1], False))).outputs()
+
+
 class OpenVino(Backend):
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._ov = import_openvino()
@@ -41,8 +66,12 @@ class OpenVino(Backend):
         key = (self.description, bundle.manifest.files[GRAPH], str(graph.resolve()))
         if settings.cache and (cache := storage.compiled_model_dir(*key)):
             config["CACHE_DIR"] = str(cache)
+        from openvino.frontend.onnx import ConversionExtension
+
+        core = self._ov.Core()
+        core.add_extension(ConversionExtension("DeformConv", _deform_conv))
         try:
-            compiled = self._ov.Core().compile_model(str(graph), "CPU", config)
+            compiled = core.compile_model(str(graph), "CPU", config)
         except Exception as error:
             lines = [line for line in str(error).splitlines() if "src/" not in line]
             raise CompileError(

@@ -18,7 +18,7 @@ from tests.graphs import Graph
 from tests.support import TARGETS, Lambda, assert_exports, normal, operators, relative_error, run
 
 
-def lowered(g, y, target="oak"):
+def lowered(g, y, target="oak", expected=None):
     """Lower in FP32, and require a valid model at the target's opset with the same numbers."""
     original, chosen = g.model(y), targets.describe(target)
     journal = Journal(editable(original))
@@ -27,8 +27,9 @@ def lowered(g, y, target="oak"):
     model = ir.to_proto(journal.model)
     onnx.checker.check_model(model, full_check=True)
     assert model.opset_import[0].version == chosen.opset
-    expected, actual = (evaluate(m.SerializeToString(), g.feeds)[y] for m in (original, model))
-    assert relative_error(actual, expected) < 1e-5
+    if expected is None:
+        expected = evaluate(original.SerializeToString(), g.feeds)[y]
+    assert relative_error(evaluate(model.SerializeToString(), g.feeds)[y], expected) < 1e-5
     return operators(model)
 
 
@@ -118,9 +119,8 @@ def test_what_cannot_go_down_is_named():
 )
 def test_einsum(equation, shapes):
     g = Graph(opset=20)
-    assert "Einsum" not in lowered(
-        g, g.Einsum(*(g.input(*shape) for shape in shapes), equation=equation)
-    )
+    y = g.Einsum(*(g.input(*shape) for shape in shapes), equation=equation)
+    assert "Einsum" not in lowered(g, y, expected=np.einsum(equation, *g.feeds.values()))
 
 
 @pytest.mark.parametrize("mode", ["linear", "nearest"])
@@ -148,19 +148,18 @@ def test_any_deformable_convolution(seed, target, sampler):
     size = ((np.array([9, 8]) + 2 * pads - dilations * (kernel - 1) - 1) // strides + 1).tolist()
     taps = offset_group * int(kernel.prod())
     x, offsets = g.input(batch, 4, 9, 8), g.Mul(g.input(batch, 2 * taps, *size), 2.0)
-    mask = [g.input(batch, taps, *size)][: seed % 2]
+    mask = [g.input(batch, taps, *size)] if seed % 2 else []
     settings = {"strides": strides, "dilations": dilations.tolist(), "pads": pads.tolist() * 2}
+    weight, bias = g.normal(6, 4 // group, *kernel), g.normal(6)
     y = g.DeformConv(
-        x,
-        g.normal(6, 4 // group, *kernel),
-        offsets,
-        g.normal(6),
-        *mask,
-        group=group,
-        offset_group=offset_group,
-        **settings,
+        x, weight, offsets, bias, *mask, group=group, offset_group=offset_group, **settings
     )
-    assert sampler in lowered(g, y, target)
+    image, shifts, *masks = map(torch.from_numpy, g.feeds.values())
+    window = (strides, pads.tolist(), dilations.tolist())
+    expected = deform_conv2d(
+        image, 2 * shifts, *map(torch.from_numpy, (weight, bias)), *window, *masks
+    )
+    assert sampler in lowered(g, y, target, expected)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -177,6 +176,19 @@ def test_deformable_offsets_that_leave_the_image(target, masked, tmp_path):
     bundle = edgeyard.export(Deform(), inputs, out=tmp_path / "b", target=target)
     expected = Deform()(*map(torch.from_numpy, inputs.values()))
     assert relative_error(run(bundle, **inputs)["output"], expected) < bundle.manifest.tolerance / 2
+
+
+def test_openvinos_own_kernel_gets_every_setting(tmp_path):
+    weight, bias = torch.from_numpy(normal(6, 2, 3, 2)), torch.from_numpy(normal(6))
+
+    def deform(m, x):
+        shifts = x[:, :, :5, :6].repeat(1, 6, 1, 1)
+        return deform_conv2d(
+            x, shifts, weight, bias, (2, 1), (1, 0), (1, 2), shifts[:, :12].sigmoid()
+        )
+
+    bundle = assert_exports(Lambda(deform), normal(1, 4, 9, 8), tmp_path / "b", "openvino")
+    assert "DeformConv" in operators(bundle)
 
 
 def test_gathers_stay_exact_past_2048_pixels(tmp_path):
