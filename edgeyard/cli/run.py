@@ -18,7 +18,7 @@ def run(
         typer.Argument(
             metavar="INPUT",
             help="An image, a folder, a video or a data set's YAML; "
-            " .npz files for a model with no task.",
+            ".npz files for a model with no task.",
         ),
     ],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="Where answers go.")],

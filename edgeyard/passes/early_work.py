@@ -8,8 +8,8 @@ from edgeyard.passes.nodes import (
     ACTIVATIONS,
     attribute,
     dims,
+    kernel_size,
     kind,
-    operand,
     operands,
     reduced_axes,
     window,
@@ -23,7 +23,7 @@ _ALONG_AN_AXIS = {"Concat", "LogSoftmax", "Softmax"}
 
 
 def is_pointwise_conv(node: ir.Node) -> bool:
-    kernel = tuple(size or 0 for size in dims(operand(node, 1))[2:])
+    kernel = kernel_size(node)
     geometry = window(node, kernel) if set(kernel) == {1} else None
     return geometry is not None and set(geometry[0]) == {1} and not any(geometry[2])
 

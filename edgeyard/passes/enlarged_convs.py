@@ -7,12 +7,20 @@ import onnx_ir as ir
 
 from edgeyard.passes.contract import Refusal, node_pass
 from edgeyard.passes.editor import Editor
-from edgeyard.passes.nodes import attribute, constant, dims, is_constant, operand, optional, window
+from edgeyard.passes.nodes import (
+    attribute,
+    constant,
+    has_constant_weights,
+    kernel_size,
+    operand,
+    optional,
+    window,
+)
 from edgeyard.passes.resizes import Enlargement
 
 
 def applies(conv: ir.Node, up: Enlargement) -> bool:
-    plain = dims(operand(conv, 1))[2:] == (3, 3) and attribute(conv, "group", 1) == 1
+    plain = kernel_size(conv) == (3, 3) and attribute(conv, "group", 1) == 1
     return plain and bool(up.repeats) and window(conv, (3, 3)) == ([1, 1], [1, 1], [1, 1, 1, 1])
 
 
@@ -35,11 +43,7 @@ def draft(edit: Editor, up: Enlargement, weight: np.ndarray, bias: np.ndarray | 
 @node_pass("convolve before enlarging", {"Conv"})
 def enlarged_convs(edit: Editor, node: ir.Node) -> None:
     up = Enlargement.behind(operand(node, 0))
-    if (
-        up is None
-        or not applies(node, up)
-        or not all(map(is_constant, filter(None, node.inputs[1:])))
-    ):
+    if up is None or not applies(node, up) or not has_constant_weights(node):
         return
     weight = np.asarray(constant(operand(node, 1)))
     small = draft(edit, up, weight, constant(optional(node, 2)))

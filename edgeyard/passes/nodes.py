@@ -77,6 +77,14 @@ def is_constant(value: ir.Value | None) -> bool:
     return value is not None and value.const_value is not None
 
 
+def has_constant_weights(node: ir.Node) -> bool:
+    return all(map(is_constant, operands(node)[1:]))
+
+
+def kernel_size(conv: ir.Node) -> tuple[int, ...]:
+    return tuple(size or 0 for size in dims(operand(conv, 1))[2:])
+
+
 def is_static(value: ir.Value) -> bool:
     """Whether it depends only on constants and on inputs marked as slow-changing."""
     return is_constant(value) or value.meta.get("static", False)

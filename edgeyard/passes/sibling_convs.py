@@ -9,11 +9,10 @@ from edgeyard.passes.nodes import (
     attribute,
     attributes,
     constant,
-    dims,
-    is_constant,
+    has_constant_weights,
+    kernel_size,
     kind,
     operand,
-    operands,
     optional,
     window,
 )
@@ -22,9 +21,9 @@ from edgeyard.passes.nodes import (
 def _geometry(node: ir.Node) -> object:
     if kind(node) != "Conv" or attribute(node, "group", 1) != 1:
         return None
-    if not all(map(is_constant, operands(node)[1:])):
+    if not has_constant_weights(node):
         return None
-    kernel = tuple(size or 0 for size in dims(operand(node, 1))[2:])
+    kernel = kernel_size(node)
     return (geometry := window(node, kernel)) and (kernel, geometry)
 
 

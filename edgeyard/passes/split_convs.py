@@ -12,7 +12,7 @@ from edgeyard.passes.nodes import (
     attributes,
     constant,
     dims,
-    is_constant,
+    has_constant_weights,
     kind,
     operand,
     operands,
@@ -27,7 +27,7 @@ def split_convs(edit: Editor, node: ir.Node) -> None:
     if concat is None or kind(concat) != "Concat" or attribute(node, "group", 1) != 1:
         return
     parts, rank = operands(concat), len(dims(operand(node, 1)))
-    if not all(map(is_constant, operands(node)[1:])) or attribute(concat, "axis") % rank != 1:
+    if not has_constant_weights(node) or attribute(concat, "axis") % rank != 1:
         return
     if len(parts) < 2 or not all(len(dims(part)) == rank and dims(part)[1] for part in parts):
         return
