@@ -1,23 +1,28 @@
 """The file that `edgeyard bench --json` writes."""
 
+import json
 import os
-import platform
-from datetime import datetime, timezone
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field, ValidationError, field_validator
 
-import edgeyard
 from edgeyard import storage
+from edgeyard.errors import InputError
 from edgeyard.manifest import Origin, Record
-from edgeyard.runtimes.backend import cpu_info, usable_cores
 
+FORMAT, FORMAT_VERSION = "edgeyard-bench", 1
 STAGES = ("preprocess", "inference", "postprocess")
 # Paid when a slow-changing input changes, and so not part of a frame's total.
 STATIC = "static"
 
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
 
 class Environment(Record):
+    """A field is None where the machine does not say."""
+
     time: str
     edgeyard: str
     python: str
@@ -26,18 +31,82 @@ class Environment(Record):
     processor: str
     cores: int
     load_average: float
+    # The board's model, or else the processor's.
+    hardware: str = ""
+    jetson_release: str | None = None
+    power_mode: str | None = None
+    clocks_pinned: bool | None = None
+    # Of the working directory, with "-dirty" if it has changes.
+    git_commit: str | None = None
+
+
+class Thermal(Record):
+    """What happened to the machine over a span of work."""
+
+    start_c: dict[str, float] = {}
+    peak_c: dict[str, float] = {}
+    # None where the machine has nothing that would tell.
+    throttled: bool | None = None
+    throttled_by: tuple[str, ...] = ()
 
 
 class Latency(Record):
-    p50: float
-    p90: float
-    p99: float
-    mean: float
+    p50: Amount
+    p90: Amount
+    p99: Amount
+    mean: Amount
 
     @classmethod
     def of(cls, samples: np.ndarray) -> "Latency":
         p50, p90, p99 = np.percentile(samples, [50, 90, 99]).tolist()
         return cls(p50=p50, p90=p90, p99=p99, mean=float(samples.mean()))
+
+
+class Power(Record):
+    # The sensor, and what it covers.
+    meter: str
+    idle_w: Amount
+    loaded_w: Amount
+    # Of the loaded watts, with the idle draw included.
+    joules_per_frame: Amount
+    frames_per_joule: Amount
+    # Seconds and watts. The load starts at second 0, so idle readings have negative times.
+    series: tuple[tuple[float, float], ...] = ()
+
+
+class Mept(Record):
+    """A score over watts. `watts` is always the sustained run's `loaded_w`."""
+
+    score: float
+    watts: float
+    value: float
+
+
+class FixedRate(Record):
+    """Frames that arrive at `fps`. One is missed if it is not answered before the next arrives."""
+
+    fps: float
+    frames: int
+    missed: int
+    # From a frame's arrival to its answer.
+    latency_ms: Latency
+    power: Power | None = None
+
+
+class Device(Record):
+    """The accelerator, for a target that has one."""
+
+    name: str
+    # By the device's own clock: "input copy", "compute" and "output copy" on a GPU.
+    stages_ms: dict[str, Latency] = {}
+    link_speed: str | None = None
+    temperature_c: float | None = None
+    dla_core: int | None = None
+    # With a DLA, the layers that ran on the GPU in its place.
+    fell_back: tuple[str, ...] = ()
+    # An OAK-D on its own camera: the mean time between answers with one thread, and FPS with two.
+    camera_latency_ms: float | None = None
+    camera_fps: float | None = None
 
 
 class Result(Record):
@@ -52,29 +121,66 @@ class Result(Record):
     # By stage, and for a frame's three together under "total".
     latency_ms: dict[str, Latency]
     # Frames handled one after another: 1000 over the mean total.
-    fps: float
-    samples_ms: dict[str, list[float]]
+    fps: Amount
+    samples_ms: dict[str, list[Amount]]
+    # Frames a second in a sustained run, overlapping where the device can.
+    throughput_fps: Amount | None = None
+    fixed_rate: FixedRate | None = None
+    power: Power | None = None
+    mept: Mept | None = None
+    # Of a fresh process that loads only this bundle, once its caches are warm.
+    load_ms: Amount | None = None
+    peak_memory_mb: Amount | None = None
+    device: Device | None = None
+    thermal: Thermal = Thermal()
+    # From the name of a field that is None to the reason, as in {"power": "no meter ..."}.
+    not_measured: dict[str, str] = {}
+
+    @field_validator("samples_ms")
+    @classmethod
+    def _has_whole_frames(cls, samples: dict[str, list[float]]) -> dict[str, list[float]]:
+        counts = {len(samples.get(stage, ())) for stage in STAGES}
+        if len(counts) > 1 or 0 in counts:
+            raise ValueError(f"each of {', '.join(STAGES)} needs a sample for each frame")
+        return samples
+
+    @field_validator("latency_ms")
+    @classmethod
+    def _has_every_stage(cls, latency: dict[str, Latency]) -> dict[str, Latency]:
+        if not latency.keys() >= {*STAGES, "total"}:
+            raise ValueError(f"it needs {', '.join(STAGES)} and total")
+        return latency
 
 
 class Report(Record):
-    format: str = "edgeyard-bench"
-    format_version: int = 1
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
     environment: Environment
-    results: tuple[Result, ...]
+    results: tuple[Result, ...] = Field(min_length=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with storage.replacing(Path(path)) as scratch:
             scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
 
-
-def environment() -> Environment:
-    return Environment(
-        time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        edgeyard=edgeyard.__version__,
-        python=platform.python_version(),
-        numpy=np.__version__,
-        system=platform.platform(),
-        processor=cpu_info("model name"),
-        cores=usable_cores(),
-        load_average=os.getloadavg()[0],
-    )
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Report":
+        advice = "Give a file made by `edgeyard bench --json`."
+        try:
+            fields = json.loads(Path(path).read_bytes())
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}. {advice}") from None
+        except ValueError:
+            raise InputError(f"{path} is not JSON. {advice}") from None
+        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+            raise InputError(f"{path} holds no benchmark results. {advice}")
+        if (version := fields.get("format_version")) != FORMAT_VERSION:
+            raise InputError(
+                f"{path} is in results format {version}, and this edgeyard reads format "
+                f"{FORMAT_VERSION}. Upgrade edgeyard."
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"]))
+            raise InputError(f"{path} is damaged at {field}: {first['msg']}. {advice}") from None

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from edgeyard.benchmarks.results import STAGES, STATIC, Latency, Report, Result, environment
+from edgeyard.benchmarks.machine import environment
+from edgeyard.benchmarks.results import STAGES, STATIC, Latency, Report, Result
 from edgeyard.bundle import GRAPH
 from edgeyard.errors import InputError, VerificationError
 from edgeyard.runtimes import agreement
