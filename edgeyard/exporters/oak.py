@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.benchmarks.profile.stages import STAGE_LIST, StageList
 from edgeyard.bundle import BLOB, GRAPH, NN_ARCHIVE, Tensors
 from edgeyard.errors import CompileError, needs_extra
 from edgeyard.exporters.compiling import Compiled, Job
@@ -18,6 +19,7 @@ from edgeyard.exporters.myriad import toolchain
 from edgeyard.exporters.myriad.blob import read_header, stamp_openvino_version
 from edgeyard.exporters.myriad.nn_archive import write_archive
 from edgeyard.exporters.myriad.process import Worker
+from edgeyard.exporters.myriad.stage_graph import read_stages
 from edgeyard.passes import cost
 from edgeyard.verification.compare import compare
 
@@ -35,6 +37,9 @@ def compile_bundle(job: Job) -> Compiled:
         parts = f"{blob:.1f} MiB of blob, {working:.1f} MiB of working memory"
         _require_fits(job, header.device_bytes, f"By the compiler's figures ({parts}) it needs")
         stamp_openvino_version(run.blob)
+        if run.stage_graph.exists():  # blobconverter returns only the blob
+            stages = StageList.dump_json(read_stages(run.stage_graph), indent=1)
+            (job.bundle.path / STAGE_LIST).write_bytes(stages)
         write_archive(job.bundle.path / NN_ARCHIVE, run.blob, job.bundle.manifest, run.types)
         shutil.move(run.blob, job.bundle.path / BLOB)
     compiler = compiled.facts["compiler"]
@@ -64,6 +69,7 @@ class _Run:
 
     def __init__(self, job: Job, scratch: Path) -> None:
         self.job, self.scratch, self.blob = job, scratch, scratch / BLOB
+        self.stage_graph = scratch / "stages.xml"
         self.graph = (job.bundle.path / GRAPH).resolve()
         unused = {value.name for value in job.model.graph.inputs if not value.uses()}
         if unused:  # the compiler refuses those
@@ -89,7 +95,9 @@ class _Run:
             importlib.import_module("libusb_package")
         libraries = toolchain.libraries()
         log.info("Compiling the blob")
-        with self._start_compiling("compile_offline", libraries=libraries) as compiler:
+        with self._start_compiling(
+            "compile_offline", libraries=libraries, stage_graph=self.stage_graph
+        ) as compiler:
             # This fills the seconds in which the compiler only waits for a device.
             checked = self._check_importer(libraries)
             compiler.wait()

@@ -56,6 +56,12 @@ class Network:
         symbol = "_ZN15InferenceEngine17ExecutableNetwork6ExportERKSs"
         self._engine.call(symbol, self._loaded, cxx.string(blob))
 
+    def save_stage_graph(self, xml: Path) -> None:
+        symbol = "_ZN15InferenceEngine17ExecutableNetwork16GetExecGraphInfoEv"
+        graph = self._engine.make(symbol, self._loaded)
+        files = cxx.string(xml), cxx.string(xml.with_suffix(".bin"))
+        self._engine.call("_ZNK15InferenceEngine10CNNNetwork9serializeERKSsS2_", graph, *files)
+
     def infer(self, tensors: Mapping[str, np.ndarray]) -> None:
         """Read the inputs among these arrays, and fill the outputs."""
         engine = self._engine

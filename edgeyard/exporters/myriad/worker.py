@@ -13,7 +13,7 @@ import numpy as np
 
 
 def compile_offline(
-    libraries: str, graph: str, types: dict[str, str], shaves: int, blob: str
+    libraries: str, graph: str, types: dict[str, str], shaves: int, blob: str, stage_graph: str
 ) -> None:
     from edgeyard.exporters.myriad.inference_engine import Network
 
@@ -29,6 +29,7 @@ def compile_offline(
     }
     network.load("MYRIAD", config)
     network.export(Path(blob))
+    network.save_stage_graph(Path(stage_graph))
 
 
 def run_on_cpu(libraries: str, graph: str, tensors: str) -> None:

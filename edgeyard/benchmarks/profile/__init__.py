@@ -1,0 +1,1 @@
+"""Time, MACs and parameters by PyTorch module."""

@@ -1,0 +1,72 @@
+"""Finding the module behind each of a runtime's layers, which it has fused and renamed."""
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from edgeyard.benchmarks.profile.records import NO_MODULE
+from edgeyard.manifest import Layer
+
+_WEIGHTED = re.compile("Conv|Gemm|MatMul")
+_LAYOUT_CHANGE = re.compile("Reorder|Reformatting CopyNode")
+# A convolution's bias, activation and quantisation all come within this many nodes of it.
+_LONGEST_FUSION = 12
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One of a runtime's own layers."""
+
+    # Holds the names of the nodes or tensors that it was made from, in the runtime's own way.
+    name: str
+    kind: str = ""
+
+
+def module_of(layer: Layer) -> str:
+    # PyTorch's older exporter writes layer1.0.conv1 as /layer1/layer1.0/conv1.
+    scopes = [scope for scope in layer.name.split("/")[:-1] if scope]
+    pairs = itertools.pairwise([*scopes, ""])
+    return ".".join(a for a, b in pairs if not b.startswith(f"{a}.")) or NO_MODULE
+
+
+def modules_of(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[str]:
+    """A fused kernel goes to its convolution or product. With several, to what holds them all."""
+    sources = _sources(kernels, layers)
+    unclaimed = {index for index, layer in enumerate(layers) if layer.macs}.difference(*sources)
+    # onnxruntime names a fused convolution after its activation's output.
+    for kernel, found in sorted(zip(kernels, sources, strict=True), key=lambda pair: pair[1]):
+        if found and _WEIGHTED.search(kernel.kind) and not any(layers[i].macs for i in found):
+            last = found[0]
+            if near := unclaimed.intersection(range(last - _LONGEST_FUSION, last)):
+                found[:] = [max(near, key=lambda i: (len(_shared([layers[i], layers[last]])), i))]
+                unclaimed -= set(found)
+    made_from = ([layers[index] for index in found] for found in sources)
+    return [
+        ".".join(_shared([layer for layer in group if layer.macs] or group)) or NO_MODULE
+        for group in made_from
+    ]
+
+
+def _sources(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[list[int]]:
+    """The positions of the nodes that each kernel's name mentions."""
+    positions = {name: index for index, layer in enumerate(layers) for name in layer.outputs}
+    positions |= {layer.name: index for index, layer in enumerate(layers)}
+    longest_first = "|".join(map(re.escape, sorted(filter(None, positions), key=len, reverse=True)))
+    mention = re.compile(rf"(?<![\w./])(?:{longest_first})(?![^\W_])")
+
+    def mentioned(kernel: Kernel) -> list[int]:
+        if _LAYOUT_CHANGE.match(kernel.kind or kernel.name):
+            return []
+        # TensorRT names a fused span by its two ends, as FIRST...LAST.
+        found = sorted(positions[name] for name in mention.findall(kernel.name.replace("...", " ")))
+        return list(range(found[0], found[-1] + 1)) if found and "..." in kernel.name else found
+
+    return list(map(mentioned, kernels))
+
+
+def _shared(layers: Sequence[Layer]) -> Sequence[str]:
+    """The path of the innermost module that holds all of these that have one."""
+    names = set(map(module_of, layers)) - {NO_MODULE}
+    return os.path.commonprefix([name.split(".") for name in names])

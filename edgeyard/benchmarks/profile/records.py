@@ -1,0 +1,75 @@
+"""The file that `edgeyard profile --json` writes, and adding its modules up into blocks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from pydantic import Field, NonNegativeInt
+
+from edgeyard.benchmarks.documents import Document
+from edgeyard.benchmarks.results import Amount, Environment
+from edgeyard.errors import InputError, some
+from edgeyard.manifest import Origin, Record
+
+# For work that the runtime adds, such as changes of layout, and for the top module's own nodes.
+NO_MODULE = "(no module)"
+
+
+class Block(Record):
+    name: str
+    nodes: NonNegativeInt = 0
+    macs: NonNegativeInt = 0
+    parameters: NonNegativeInt = 0
+    # None where nothing was timed.
+    ms: Amount | None = None
+    slowest_ms: Amount | None = None
+    # A blob's stages, on the neural engine and off it.
+    stages_on_engine: NonNegativeInt | None = None
+    stages_off_engine: NonNegativeInt | None = None
+
+
+class Profile(Document):
+    format: str = "edgeyard-profile"
+    environment: Environment
+    bundle: str
+    model: Origin
+    graph_sha256: str
+    target: str
+    precision: str
+    runtime: str | None = None
+    threads: int | None = None
+    runs: int = 0
+    # Why there are no times.
+    not_timed: str | None = None
+    # Each module's own share, without its children's, in the graph's order.
+    modules: tuple[Block, ...] = Field(min_length=1)
+
+    def blocks(self, depth: int = 2, within: str = "") -> list[Block]:
+        """The modules `depth` levels below `within`, each with all that it holds."""
+        if depth < 1:
+            raise InputError("Give a --depth of 1 or more.")
+        above = within.split(".") if within else []
+        inside = [part for part in self.modules if part.name.split(".")[: len(above)] == above]
+        if not inside:
+            known = some((block.name for block in self.blocks(1)), 8)
+            raise InputError(f"The graph has no module '{within}'. At its top are {known}.")
+        return grouped(inside, len(above) + depth)
+
+    @property
+    def total(self) -> Block:
+        return joined("Total", self.modules)
+
+
+def grouped(parts: Iterable[Block], depth: int | None = None) -> list[Block]:
+    """One block for each name, once names are cut to `depth` levels."""
+    groups: dict[str, list[Block]] = defaultdict(list)
+    for part in parts:
+        groups[".".join(part.name.split(".")[:depth])].append(part)
+    return [joined(name, group) for name, group in groups.items()]
+
+
+def joined(name: str, parts: Sequence[Block]) -> Block:
+    figures = {}
+    for field in Block.model_fields.keys() - {"name"}:
+        if known := [x for part in parts if (x := getattr(part, field)) is not None]:
+            figures[field] = max(known) if field == "slowest_ms" else sum(known)
+    return Block(name=name, **figures)

@@ -1,0 +1,21 @@
+"""Reading the compiler's graph of stages."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+from edgeyard.benchmarks.profile.stages import Stage
+
+
+def read_stages(graph: Path) -> list[Stage]:
+    """Those that run, in order. The rest, such as crops and reshapes, only rename memory."""
+    stages = {}
+    for layer in ElementTree.parse(graph).iterfind("layers/layer[data]"):
+        (facts,) = (data.attrib for data in layer.iterfind("data"))
+        kind = facts["primitiveType"]
+        stages[int(facts["execOrder"])] = Stage(
+            # After the @ come the tile's number and memory addresses, which differ on each run.
+            layer=layer.attrib["name"].partition("@")[0],
+            kind=kind,
+            on_engine=kind.startswith("MyriadXHwOp"),
+        )
+    return [stages[order] for order in sorted(stages) if order >= 0]
