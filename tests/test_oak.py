@@ -50,6 +50,20 @@ def test_depthai_reads_the_blob_and_the_archive(ewasr_bundle):
     assert [check.how for check in bundle.manifest.verification.checks] == ["emulated", "executed"]
 
 
+def test_the_profile_places_every_stage_and_claims_no_times(cli, ewasr_bundle):
+    bundle = ewasr_bundle("oak")
+    profile = edgeyard.profile(bundle)
+    total, blocks = profile.total, {block.name: block for block in profile.blocks(3)}
+    stages = depthai.OpenVINO.Blob(bundle.path / "model.blob").stageCount
+    assert total.stages_on_engine + total.stages_off_engine == stages
+    assert blocks["backbone.layer3.0"].stages_on_engine >= 3
+    assert blocks["decoder"].stages_off_engine > 0  # its own resizes
+    assert blocks["(no module)"].stages_on_engine == 0
+    assert all(block.ms is None for block in profile.modules)
+    shown = cli("profile", bundle.path).out
+    assert ("No times" in shown, "on the engine" in shown, " ms" in shown) == (True, True, False)
+
+
 def test_shaves(original):
     assert depthai.OpenVINO.Blob(original / "model.blob").numShaves == 3
 

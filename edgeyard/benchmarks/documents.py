@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +22,16 @@ class Document(Record):
 
     def save(self, path: PathLike) -> None:
         write(path, self.model_dump_json(indent=1) + "\n")
+
+
+def require_writable(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Before any work, and so that no result takes the place of an input or of another result."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.is_dir() or path.resolve() in taken:
+            problem = "a folder" if path.is_dir() else "given twice"
+            raise InputError(f"{path} is {problem}. Give another name for the file to write.")
+        taken.add(path.resolve())
 
 
 def write(path: PathLike, text: str) -> None:

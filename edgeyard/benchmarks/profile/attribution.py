@@ -1,7 +1,7 @@
 """Finding the module behind each of a runtime's layers, which it has fused and renamed."""
 
 import itertools
-import os
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ def modules_of(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[str]:
                 unclaimed -= set(found)
     made_from = ([layers[index] for index in found] for found in sources)
     return [
-        ".".join(_shared([layer for layer in group if layer.macs] or group)) or NO_MODULE
+        _shared([layer for layer in group if layer.macs] or group) or NO_MODULE
         for group in made_from
     ]
 
@@ -66,7 +66,9 @@ def _sources(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[list[in
     return list(map(mentioned, kernels))
 
 
-def _shared(layers: Sequence[Layer]) -> Sequence[str]:
-    """The path of the innermost module that holds all of these that have one."""
-    names = set(map(module_of, layers)) - {NO_MODULE}
-    return os.path.commonprefix([name.split(".") for name in names])
+def _shared(layers: Sequence[Layer]) -> str:
+    """The innermost module that holds all of these that have one."""
+    paths = [
+        name.replace(".", "/").lstrip("/") for name in set(map(module_of, layers)) - {NO_MODULE}
+    ]
+    return posixpath.commonpath(paths).replace("/", ".") if paths else ""

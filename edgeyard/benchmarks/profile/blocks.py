@@ -17,7 +17,9 @@ from edgeyard.runtimes.backend import Settings
 log = logging.getLogger("edgeyard")
 
 
-def profile(bundle: PathLike, threads: int | None = None, runs: int | None = None) -> Profile:
+def profile(
+    bundle: PathLike, threads: int | None = None, runs: int | None = None, dla: int | None = None
+) -> Profile:
     """Time, MACs and parameters by module. Where the target cannot be timed, it says why."""
     if not 0 < (1 if runs is None else runs) <= MOST_RUNS or (threads is not None and threads < 1):
         raise InputError(f"Give --runs from 1 to {MOST_RUNS}, and --threads of 1 or more.")
@@ -35,7 +37,7 @@ def profile(bundle: PathLike, threads: int | None = None, runs: int | None = Non
         parts += _stages(opened)
     how: dict[str, Any]
     try:
-        timed = _time(opened, Settings(threads), runs)
+        timed = _time(opened, Settings(threads, dla=dla), runs)
     except PrerequisiteError as error:
         how = {"not_timed": str(error)}
     else:

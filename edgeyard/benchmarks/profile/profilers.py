@@ -14,8 +14,7 @@ import numpy as np
 from edgeyard.benchmarks.profile.attribution import Kernel
 from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import VerificationError
-from edgeyard.runtimes import agreement
-from edgeyard.runtimes.backend import Backend, Settings
+from edgeyard.runtimes.backend import Backend, Settings, probe_problem
 from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.runtimes.open_vino import OpenVino
 from edgeyard.runtimes.tensor_rt import TensorRt
@@ -33,17 +32,15 @@ class Timed:
 
 
 def _warm_up(backend: Backend, bundle: Bundle, runs: int | None) -> tuple[Tensors, int]:
-    """Returns the input, and how many runs to time."""
-    feeds, expected = bundle.probe()
-    for _ in range(_WARM_UP_RUNS):
-        start = time.perf_counter()
-        actual = backend.infer(feeds)
-    fitting = int(SECONDS / (time.perf_counter() - start))
-    if problem := agreement.disagreement(actual, expected, bundle.manifest.tolerance):
+    """Runs it twice. Returns the input, and how many runs to time."""
+    if problem := probe_problem(backend, bundle):
         raise VerificationError(
             f"{bundle.path} is wrong on its probe here, so it was not profiled: {problem}. "
             "Export it again on this machine to find the cause."
         )
+    feeds, start = bundle.probe()[0], time.perf_counter()
+    backend.infer(feeds)
+    fitting = int(SECONDS / (time.perf_counter() - start))
     return feeds, runs or min(max(fitting, FEWEST_RUNS), MOST_RUNS)
 
 
@@ -67,14 +64,14 @@ def _openvino(bundle: Bundle, settings: Settings, runs: int | None) -> Timed:
     backend = OpenVino(bundle, settings, profile=True)
     feeds, runs = _warm_up(backend, bundle, runs)
     # It gives only means since the first run, which is far the slowest. Differences leave that out.
-    counts, totals = [_WARM_UP_RUNS], []
-    for batch in [[], *np.array_split(range(runs), min(runs, _BATCHES))]:
-        for _ in batch:
+    done, counts, totals = _WARM_UP_RUNS, [], []
+    for count in sorted({done + runs * batch // _BATCHES for batch in range(_BATCHES + 1)}):
+        for _ in range(count - done):
             backend.infer(feeds)
-        counts.append(counts[-1] + len(batch))
-        layers = backend.request.profiling_info
-        totals.append([counts[-1] * 1000 * layer.real_time.total_seconds() for layer in layers])
-    medians = np.median(np.diff(totals, axis=0).T / np.diff(counts[1:]), axis=1).clip(0).tolist()
+        done, layers = count, backend.request.profiling_info
+        counts.append(count)
+        totals.append([count * 1000 * layer.real_time.total_seconds() for layer in layers])
+    medians = np.median(np.diff(totals, axis=0).T / np.diff(counts), axis=1).clip(0).tolist()
     fused = {
         op.get_friendly_name(): op.get_rt_info()["originalLayersNames"].astype(str)
         for op in backend.request.get_compiled_model().get_runtime_model().get_ops()

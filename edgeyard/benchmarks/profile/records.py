@@ -55,6 +55,13 @@ class Profile(Document):
         return grouped(inside, len(above) + depth)
 
     @property
+    def method(self) -> str:
+        if self.not_timed:
+            return f"{self.target}, {self.precision}. No times: {self.not_timed}"
+        threads = f", {self.threads} threads" if self.threads else ""
+        return f"{self.runtime}, {self.precision}{threads}, {self.runs} runs under its profiler"
+
+    @property
     def total(self) -> Block:
         return joined("Total", self.modules)
 

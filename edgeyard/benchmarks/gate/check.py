@@ -1,0 +1,202 @@
+"""Comparing a candidate with its baseline, round by round, until the answer is clear."""
+
+import logging
+import random
+import statistics
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from edgeyard.benchmarks import machine
+from edgeyard.benchmarks.documents import PathLike
+from edgeyard.benchmarks.gate.conditions import CONDITIONS, require_alike, require_unthrottled
+from edgeyard.benchmarks.gate.growth import grown
+from edgeyard.benchmarks.gate.interval import FEWEST_ROUNDS, interval, outcome
+from edgeyard.benchmarks.gate.limits import P99_FRAMES, TimeLimits, accuracy_limit
+from edgeyard.benchmarks.gate.rounds import frame_ms, play_round
+from edgeyard.benchmarks.gate.sides import FEWEST_STORED_FRAMES, Live, Side, Stored
+from edgeyard.benchmarks.gate.verdict import Verdict
+from edgeyard.benchmarks.gate.worker import Size
+from edgeyard.benchmarks.profile.blocks import profile
+from edgeyard.benchmarks.profile.records import Profile
+from edgeyard.benchmarks.results import Environment, Report, Result
+from edgeyard.benchmarks.timing import LARGEST_FRAME_SIDE, MOST_RUNS, bench
+from edgeyard.bundle import Bundle
+from edgeyard.errors import InputError, some
+from edgeyard.runtimes.backend import Settings
+from edgeyard.targets import TARGETS
+
+log = logging.getLogger("edgeyard")
+MOST_ROUNDS, LARGEST_MARGIN = 1000, 10
+_LIMITS_MS = 5000
+
+
+def check(
+    baseline: PathLike,
+    candidate: PathLike,
+    margin: float = 0.05,
+    *,
+    threads: int | None = None,
+    frame_size: Size | None = None,
+    dla: int | None = None,
+    device: str | None = None,
+    rounds: int = 40,
+    allow_different: Collection[str] = (),
+    max_p99_ms: float | None = None,
+    min_fps: float | None = None,
+    max_joules: float | None = None,
+    min_accuracy: float | None = None,
+    evaluation: PathLike | None = None,
+    score: str | None = None,
+) -> Verdict:
+    """Whether `candidate` is slower than `baseline` by more than `margin`, or misses a limit.
+
+    Each is a bundle, or a file from `bench`. The keywords are the options of `edgeyard check`.
+    """
+    _require_sensible(margin, rounds, threads, frame_size, allow_different)
+    if min_accuracy is None and (evaluation or score):
+        raise InputError("--eval and --score serve a limit. Add --min-accuracy.")
+    time_limits = TimeLimits(max_p99_ms, min_fps, max_joules)
+    here = machine.environment()
+    settings = Settings(threads, dla=dla, device=device)
+    old, new = sides = _open([Path(baseline), Path(candidate)], here, settings, frame_size)
+    limits = []
+    if min_accuracy is not None:
+        limits.append(accuracy_limit(min_accuracy, evaluation, score, new.graph_sha256))
+    stored = any(isinstance(side, Stored) for side in sides)
+    ratios, notes = [], []
+    with machine.Watch() as watch:
+        for ratio in _rounds(sides, rounds):
+            if stored:
+                notes = require_alike(old, new, allow_different)
+            ratios.append(ratio)
+            log.info("Round %d: %+.1f%%", len(ratios), 100 * (ratio - 1))
+            if (latency := outcome(ratios, margin)) != "inconclusive":
+                break
+    for side in sides:
+        if stored and isinstance(side, Live):
+            require_unthrottled(side, watch.thermal)
+    if watch.thermal.throttled and not stored:
+        notes.append(
+            f"The machine throttled ({some(watch.thermal.throttled_by)}), under both sides."
+        )
+    summaries = [old.summary(), new.summary()]
+    if time_limits.given:
+        limits[:0] = time_limits.applied_to(_result(new, summaries[1].ms, max_joules is not None))
+    grew = []
+    if latency == "regression":
+        profiles, why_none = _profiles(sides)
+        grew = grown(summaries, profiles)
+        notes += why_none
+    if latency == "inconclusive":
+        notes.append(_advice(len(ratios), rounds))
+    if stored:
+        notes.append(
+            "A stored result is one run at another time. The interval cannot hold what changed on "
+            "the machine in between."
+        )
+    return Verdict(
+        environment=here,
+        verdict=latency if all(limit.met for limit in limits) else "regression",
+        latency=latency,
+        margin=margin,
+        ratio=statistics.median(ratios),
+        interval=interval(ratios),
+        baseline=summaries[0],
+        candidate=summaries[1],
+        limits=tuple(limits),
+        grew=tuple(grew),
+        notes=tuple(notes),
+    )
+
+
+def _require_sensible(
+    margin: float,
+    rounds: int,
+    threads: int | None,
+    frame_size: Size | None,
+    allowed: Collection[str],
+) -> None:
+    if not 0 <= margin <= LARGEST_MARGIN:
+        raise InputError(f"Give a --margin from 0% to {LARGEST_MARGIN:.0%}.")
+    if not FEWEST_ROUNDS <= rounds <= MOST_ROUNDS:
+        raise InputError(f"Give --rounds from {FEWEST_ROUNDS} to {MOST_ROUNDS}.")
+    if threads is not None and threads < 1:
+        raise InputError("Give 1 or more --threads.")
+    if frame_size and not 0 < min(frame_size) <= max(frame_size) <= LARGEST_FRAME_SIDE:
+        raise InputError(f"Give --frame-size from 1 to {LARGEST_FRAME_SIDE} pixels a side.")
+    if not set(allowed) <= set(CONDITIONS):
+        raise InputError(f"--allow-different takes one of {some(CONDITIONS, 9)}.")
+
+
+def _open(
+    paths: list[Path], here: Environment, settings: Settings, frame_size: Size | None
+) -> list[Live | Stored]:
+    reports = {path: Report.load(path) for path in paths if path.is_file()}
+    sides: list[Live | Stored] = []
+    for path, other in zip(paths, paths[::-1], strict=True):
+        if path in reports:
+            named = [x.bundle for x in reports[other].results] if other in reports else []
+            stored = Stored(path, reports[path], set(named or [other.resolve().name]))
+            require_unthrottled(stored, stored.result.thermal)
+            sides.append(stored)
+        else:
+            sides.append(Live(Bundle.open(path), here, settings, frame_size))
+    return sides
+
+
+def _rounds(sides: Sequence[Live | Stored], most: int) -> Iterator[float]:
+    """Plays one round for each ratio that is asked for."""
+    order = random.Random()
+    live = [side for side in sides if isinstance(side, Live)]
+    stored = [side for side in sides if isinstance(side, Stored)]
+    # A device may open in only one process, or have no memory for two models.
+    together = all(TARGETS[side.bundle.manifest.target].on_host for side in live)
+    # Two files give the same verdict each time.
+    shuffle = order if live else random.Random(0)
+    stretches = [side.stretches(most, shuffle) for side in stored]
+    for _, *recorded in zip(range(most), *stretches, strict=False):
+        for kept, frames in zip(stored, recorded, strict=True):
+            kept.rounds.append(frames)
+        timed = play_round([side.start for side in live], together, order) if live else []
+        for side, frames in zip(live, timed, strict=True):
+            side.add(frames)
+        old, new = (frame_ms(side.rounds[-1]) for side in sides)
+        yield new / old
+
+
+def _result(side: Live | Stored, ms: float, with_power: bool) -> Result:
+    """Limits need a long run: short turns beside another bundle say little of tails or power."""
+    if isinstance(side, Stored):
+        return side.result
+    return bench(
+        side.path,
+        threads=side.settings.threads,
+        dla=side.settings.dla,
+        device=side.settings.device,
+        runs=min(max(int(_LIMITS_MS / ms), P99_FRAMES), MOST_RUNS),
+        frame_size=side.frame_size,
+        latency_only=not with_power,
+    ).results[0]
+
+
+def _profiles(sides: Sequence[Side]) -> tuple[list[Profile | None], list[str]]:
+    """Both profiles, or else neither and a note on why."""
+    live = [side for side in sides if isinstance(side, Live) and side.bundle.manifest.layers]
+    if len(live) < len(sides):
+        return [None, None], ["To see which modules grew, give two bundles that list their layers."]
+    profiles = [profile(x.path, x.settings.threads, dla=x.settings.dla) for x in live]
+    if reason := next((made.not_timed for made in profiles if made.not_timed), None):
+        return [None, None], [f"No module can be named. {reason}"]
+    return [*profiles], []
+
+
+def _advice(played: int, most: int) -> str:
+    if played < most:
+        return (
+            f"A stored result ran out after {played} rounds of {FEWEST_STORED_FRAMES} frames. "
+            "Store a longer one, with `edgeyard bench --seconds`."
+        )
+    return (
+        "The change is near the margin, or the machine is noisy. Allow more --rounds, or stop "
+        "other work."
+    )

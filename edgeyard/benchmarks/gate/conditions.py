@@ -1,0 +1,47 @@
+"""Refusing to compare times that were not taken alike."""
+
+from collections.abc import Collection
+
+from edgeyard.benchmarks.gate.sides import Side
+from edgeyard.benchmarks.results import Thermal
+from edgeyard.errors import InputError, some
+
+CONDITIONS = ("hardware", "power-mode", "runtime", "threads", "frame-size")
+
+
+def _conditions(side: Side) -> dict[str, str]:
+    machine, loaded = side.environment, side.loaded
+    hardware = (machine.hardware or machine.processor, f"{machine.cores} cores", loaded.device)
+    values = (
+        ", ".join(filter(None, hardware)),
+        (machine.power_mode or "none") + (" with pinned clocks" if machine.clocks_pinned else ""),
+        loaded.runtime,
+        str(loaded.threads or "default"),
+        "x".join(map(str, loaded.frame_size or ())) or "none",
+    )
+    return dict(zip(CONDITIONS, values, strict=True))
+
+
+def require_alike(baseline: Side, candidate: Side, allowed: Collection[str]) -> list[str]:
+    """Returns a note on each difference that was allowed."""
+    old, new = _conditions(baseline), _conditions(candidate)
+    differences = {
+        name: f"{name.replace('-', ' ')} (baseline: {old[name]}; candidate: {new[name]})"
+        for name in CONDITIONS
+        if old[name] != new[name]
+    }
+    if refused := [name for name in differences if name not in allowed]:
+        flags = " ".join(f"--allow-different {name}" for name in refused)
+        raise InputError(
+            f"The two sides differ in {' and in '.join(differences[name] for name in refused)}. "
+            f"Measure both alike, or if that is what you mean to compare, add {flags}."
+        )
+    return [f"Allowed to differ in {text}." for text in differences.values()]
+
+
+def require_unthrottled(side: Side, thermal: Thermal) -> None:
+    if thermal.throttled:
+        raise InputError(
+            f"The machine throttled ({some(thermal.throttled_by)}) while it timed {side.path}, so "
+            "those times cannot be compared. Let it cool, or lower its power mode, and run again."
+        )

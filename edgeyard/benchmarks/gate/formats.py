@@ -1,0 +1,54 @@
+"""A verdict as Markdown for a job summary, and as JUnit XML."""
+
+import re
+from collections.abc import Iterable
+from xml.etree import ElementTree
+
+from edgeyard.benchmarks.gate import wording
+from edgeyard.benchmarks.gate.verdict import Verdict
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~#$@!]|:(?=\S)|(?<=www)\.")
+
+
+def markdown(verdict: Verdict) -> str:
+    parts = [f"### {_text(wording.headline(verdict))}"]
+    for table in wording.tables(verdict):
+        rule = "|---" * table.text_columns + "|--:" * (len(table.header) - table.text_columns) + "|"
+        parts.append("\n".join([_row(table.header), rule, *map(_row, table.rows)]))
+    return "\n\n".join([*parts, *map(_text, wording.notes(verdict))]) + "\n"
+
+
+def junit(verdict: Verdict) -> str:
+    """An inconclusive run is an error, so that no reader of the file takes it for a pass."""
+    problem = {"regression": "failure", "inconclusive": "error"}.get(verdict.latency)
+    cases = [("latency", problem, wording.latency(verdict))]
+    for limit in verdict.limits:
+        name, allowed, found, _ = wording.limit_row(limit)
+        cases.append((name, None if limit.met else "failure", f"{allowed}; {found}"))
+    problems = [problem for _, problem, _ in cases]
+    counts = {f"{kind}s": str(problems.count(kind)) for kind in ("failure", "error")}
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", counts, name="edgeyard check", tests=str(len(cases))
+    )
+    for name, problem, message in cases:
+        names = {"classname": _printable(verdict.candidate.name), "name": _printable(name)}
+        case = ElementTree.SubElement(suite, "testcase", names)
+        if problem:
+            ElementTree.SubElement(case, problem, message=_printable(message))
+        ElementTree.SubElement(case, "system-out").text = _printable(message)
+    ElementTree.SubElement(suite, "system-out").text = markdown(verdict)
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n"
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", _printable(text))
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(map(_text, cells))} |"

@@ -1,0 +1,71 @@
+"""Absolute limits on the candidate. One whose figure was not measured is not met."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from edgeyard.benchmarks import documents
+from edgeyard.benchmarks.gate.verdict import Limit
+from edgeyard.benchmarks.results import Result
+from edgeyard.errors import InputError, some
+
+P99_FRAMES = 100
+
+
+@dataclass(frozen=True)
+class TimeLimits:
+    max_p99_ms: float | None
+    min_fps: float | None
+    max_joules: float | None
+
+    def __post_init__(self) -> None:
+        if not all(0 < limit < math.inf for limit in self.given):
+            raise InputError("Give --max-p99-ms, --min-fps and --max-joules above zero.")
+
+    @property
+    def given(self) -> list[float]:
+        return [limit for limit in vars(self).values() if limit is not None]
+
+    def applied_to(self, result: Result) -> Iterator[Limit]:
+        if self.max_p99_ms is not None:
+            frames = len(result.samples_ms["inference"])
+            few = f"it takes {P99_FRAMES} frames, and {frames} were timed"
+            p99 = result.latency_ms["total"].p99 if frames >= P99_FRAMES else few
+            yield _limit("p99 latency, ms", self.max_p99_ms, p99)
+        if self.min_fps is not None:
+            yield _limit("FPS", self.min_fps, result.fps, at_least=True)
+        if self.max_joules is not None:
+            missing = result.not_measured.get("power", "the result has no power readings")
+            joules = result.power.joules_per_frame if result.power else missing
+            yield _limit("joules a frame", self.max_joules, joules)
+
+
+def accuracy_limit(
+    least: float, evaluation: documents.PathLike | None, score: str | None, graph_sha256: str
+) -> Limit:
+    from edgeyard.benchmarks.accuracy import Evaluation
+
+    if not 0 <= least <= 1:
+        raise InputError("Give --min-accuracy from 0 to 1, or as a percentage such as 90%.")
+    name = score or "accuracy"
+    if evaluation is None:
+        return _limit(name, least, "give --eval the file from `edgeyard eval --json`", True)
+    scored = documents.read(
+        evaluation, Evaluation, advice="Give --eval a file made by `edgeyard eval --json`."
+    )
+    ours = [result for result in scored.results if result.graph_sha256 == graph_sha256]
+    result = next((result for result in ours if not result.emulated), None)
+    if result is None:
+        reason = "only emulated scores" if ours else "no scores for the candidate's graph"
+        return _limit(name, least, f"{evaluation} holds {reason}", True)
+    score = score or result.headline
+    found = result.scores.get(score, f"{evaluation} holds only {some(result.scores, 9)}")
+    return _limit(f"{score} against {scored.against}, on {scored.data}", least, found, True)
+
+
+def _limit(name: str, limit: float, found: float | str, at_least: bool = False) -> Limit:
+    """`found` is the figure, or why there is none."""
+    if isinstance(found, str):
+        return Limit(name=name, limit=limit, at_least=at_least, reason=found, met=False)
+    met = found >= limit if at_least else found <= limit
+    return Limit(name=name, limit=limit, at_least=at_least, measured=found, met=met)

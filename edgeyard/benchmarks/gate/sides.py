@@ -1,0 +1,105 @@
+"""The two sides of a check: a bundle to time now, or a result that was stored."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from edgeyard.benchmarks.gate.rounds import PERCENTILE, Frames, frame_ms
+from edgeyard.benchmarks.gate.verdict import Summary
+from edgeyard.benchmarks.gate.worker import Loaded, Size, Worker, device_name
+from edgeyard.benchmarks.results import STAGES, Environment, Report, Result
+from edgeyard.bundle import GRAPH, Bundle
+from edgeyard.errors import InputError, some
+from edgeyard.runtimes.backend import Settings
+
+FEWEST_STORED_FRAMES = 3
+
+
+class Side:
+    path: Path
+    environment: Environment
+    loaded: Loaded
+
+    def __init__(self) -> None:
+        self.rounds: list[Frames] = []
+
+    def _summary(self, **facts: object) -> Summary:
+        stages = {}
+        if self.rounds:
+            by_round = [np.percentile(frames, PERCENTILE, axis=0) for frames in self.rounds]
+            stages = dict(zip(STAGES, np.median(by_round, axis=0).tolist(), strict=True))
+        timing = {"rounds_ms": tuple(map(frame_ms, self.rounds)), "stages_ms": stages}
+        loaded = {"runtime": self.loaded.runtime, "threads": self.loaded.threads}
+        return Summary.model_validate(facts | timing | loaded)
+
+
+class Live(Side):
+    def __init__(
+        self, bundle: Bundle, environment: Environment, settings: Settings, frame_size: Size | None
+    ) -> None:
+        super().__init__()
+        self.bundle, self.path, self.environment = bundle, bundle.path, environment
+        self.settings, self.frame_size = settings, frame_size
+        self.graph_sha256 = bundle.manifest.files[GRAPH]
+
+    def start(self) -> Worker:
+        self._worker = Worker(self.bundle, self.settings, self.frame_size)
+        return self._worker
+
+    def add(self, frames: Frames) -> None:
+        self.rounds.append(frames)
+        self.loaded = self._worker.loaded
+
+    def summary(self) -> Summary:
+        manifest = self.bundle.manifest
+        layers = manifest.layers
+        return self._summary(
+            name=self.path.resolve().name,
+            stored=False,
+            model=manifest.model,
+            graph_sha256=self.graph_sha256,
+            precision=manifest.precision,
+            nodes=len(layers) or None,
+            macs=sum(layer.macs for layer in layers) if layers else None,
+        )
+
+
+class Stored(Side):
+    def __init__(self, path: Path, report: Report, wanted: set[str]) -> None:
+        """Of several results, it takes the one whose bundle's name is `wanted`."""
+        super().__init__()
+        self.path, self.environment = path, report.environment
+        self.result = result = _choose(path, report, wanted)
+        self.graph_sha256 = result.graph_sha256
+        device = device_name(result.device)
+        self.loaded = Loaded(result.runtime, result.threads, result.frame_size, device)
+        self._frames = np.array([result.samples_ms[stage] for stage in STAGES]).T
+        if not self._frames.sum(axis=1).all():
+            raise InputError(f"{path} holds frames that took no time. Run `edgeyard bench` again.")
+
+    def stretches(self, most: int, order: random.Random) -> Iterator[Frames]:
+        """Consecutive frames stand in for rounds, since neighbours share their noise."""
+        count = min(most, max(len(self._frames) // FEWEST_STORED_FRAMES, 1))
+        return iter(order.sample(np.array_split(self._frames, count), count))
+
+    def summary(self) -> Summary:
+        return self._summary(
+            name=self.result.bundle,
+            stored=True,
+            model=self.result.model,
+            graph_sha256=self.graph_sha256,
+            precision=self.result.precision,
+        )
+
+
+def _choose(path: Path, report: Report, wanted: set[str]) -> Result:
+    results = report.results
+    matching = results if len(results) == 1 else [x for x in results if x.bundle in wanted]
+    if len(matching) != 1:
+        raise InputError(
+            f"{path} holds results for {some(x.bundle for x in results)}, and not just one is "
+            "named as the other side. Store the result of one bundle alone."
+        )
+    return matching[0]

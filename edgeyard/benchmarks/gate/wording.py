@@ -1,0 +1,76 @@
+"""A verdict in sentences and tables, for the terminal, Markdown, JUnit and the report."""
+
+from dataclasses import dataclass
+
+from edgeyard.benchmarks.gate.verdict import Limit, Verdict
+from edgeyard.manifest import UNTRAINED
+
+
+@dataclass(frozen=True)
+class Table:
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    text_columns: int = 1
+
+
+def headline(verdict: Verdict) -> str:
+    missed = sum(not limit.met for limit in verdict.limits)
+    limits = f"{missed} of {len(verdict.limits)} limits not met, and " if missed else ""
+    return f"{verdict.verdict.capitalize()}: {limits}{latency(verdict)}"
+
+
+def latency(verdict: Verdict) -> str:
+    bounds = " to ".join(f"{ratio - 1:+.1%}" for ratio in verdict.interval or ())
+    spread = f"{verdict.confidence:.0%} interval {bounds}" if bounds else "no interval"
+    place = {"pass": "within", "regression": "beyond", "inconclusive": "not clear of"}
+    return (
+        f"latency {verdict.ratio - 1:+.1%} ({spread}, {verdict.rounds} rounds) is "
+        f"{place[verdict.latency]} the margin of {100 * verdict.margin:g}%"
+    )
+
+
+def limit_row(limit: Limit) -> tuple[str, str, str, str]:
+    return (
+        limit.name,
+        f"{'at least' if limit.at_least else 'at most'} {limit.limit:g}",
+        f"not measured: {limit.reason}" if limit.measured is None else f"{limit.measured:.5g}",
+        "met" if limit.met else "NOT MET",
+    )
+
+
+def tables(verdict: Verdict) -> list[Table]:
+    sides: list[tuple[str, ...]] = [
+        (
+            role,
+            side.name + (" (stored)" if side.stored else ""),
+            f"{side.runtime}, {side.precision}"
+            + (f", {side.threads} threads" if side.threads else ""),
+            f"{side.ms:.3f}",
+            _count(side.nodes),
+            _count(side.macs),
+        )
+        for role, side in (("Baseline", verdict.baseline), ("Candidate", verdict.candidate))
+    ]
+    grew: list[tuple[str, ...]] = [
+        (
+            new.name,
+            f"{old.ms or 0:.3f} -> {new.ms or 0:.3f}",
+            f"{old.nodes} -> {new.nodes}" if new.nodes else "",
+            f"{old.macs:,} -> {new.macs:,}" if new.nodes else "",
+        )
+        for old, new in ((pair.baseline, pair.candidate) for pair in verdict.grew)
+    ]
+    found = [
+        Table(("Side", "Bundle", "Runtime", "p10 ms", "Nodes", "MACs"), sides, 3),
+        Table(("Block that grew", "ms", "Nodes", "MACs"), grew),
+        Table(("Limit", "Allowed", "Found", "Result"), [*map(limit_row, verdict.limits)], 4),
+    ]
+    return [table for table in found if table.rows]
+
+
+def notes(verdict: Verdict) -> list[str]:
+    return [*verdict.notes, *([UNTRAINED] if verdict.candidate.model.untrained else [])]
+
+
+def _count(count: int | None) -> str:
+    return "" if count is None else f"{count:,}"

@@ -1,0 +1,1 @@
+"""Results as one self-contained page, or as a table."""

@@ -1,0 +1,89 @@
+"""Reading result files of every kind, and sorting them into series over time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from edgeyard.benchmarks import documents
+from edgeyard.benchmarks.accuracy import Evaluation
+from edgeyard.benchmarks.gate.verdict import Verdict
+from edgeyard.benchmarks.profile.records import Profile
+from edgeyard.benchmarks.results import Environment, Report, Result
+from edgeyard.manifest import Record
+
+Item = TypeVar("Item")
+_ADVICE = "Give files that `--json` saved from bench, eval, profile or check."
+
+
+@dataclass(frozen=True)
+class Run:
+    environment: Environment
+    result: Result
+    # Tells it from the other series on the page.
+    label: str
+
+
+class Results:
+    """Each list runs from oldest to newest."""
+
+    def __init__(self, paths: Sequence[documents.PathLike]) -> None:
+        kinds = Report, Evaluation, Profile, Verdict
+        files: list[Record] = [documents.read(path, *kinds, advice=_ADVICE) for path in paths]
+        self.evaluations = [file for file in files if isinstance(file, Evaluation)]
+        dated = [file for file in files if isinstance(file, Report | Profile | Verdict)]
+        dated.sort(key=lambda file: file.environment.time)
+        self.environments = [file.environment for file in dated]
+        self.profiles = [file for file in dated if isinstance(file, Profile)]
+        self.verdicts = [file for file in dated if isinstance(file, Verdict)]
+        self.runs = _labelled([file for file in dated if isinstance(file, Report)])
+
+    @property
+    def run_series(self) -> list[list[Run]]:
+        return _series((run.label, run) for run in self.runs)
+
+    @property
+    def verdict_series(self) -> list[list[Verdict]]:
+        return _series(
+            ((x.baseline.name, x.candidate.name, x.environment.hardware), x) for x in self.verdicts
+        )
+
+    @property
+    def latest_profiles(self) -> list[Profile]:
+        keyed = (
+            ((x.bundle, x.model.name, x.target, x.precision, x.threads, x.environment.hardware), x)
+            for x in self.profiles
+        )
+        return [series[-1] for series in _series(keyed)]
+
+
+def _series(keyed: Iterable[tuple[object, Item]]) -> list[list[Item]]:
+    series = defaultdict(list)
+    for key, item in keyed:
+        series[key].append(item)
+    return list(series.values())
+
+
+def _labelled(reports: list[Report]) -> list[Run]:
+    """A label is the bundle's name, and whatever else differs among results of that name."""
+    rows: list[tuple[Environment, Result, tuple[str, ...]]] = []
+    for report in reports:
+        machine, seen = report.environment, Counter[tuple[str, ...]]()
+        for result in report.results:
+            traits: tuple[str, ...] = (
+                *(result.bundle, result.model.name, result.target, result.precision),
+                *(machine.hardware, machine.power_mode or ""),
+                f"{result.threads or 'default'} threads",
+                "x".join(map(str, result.frame_size or ())),
+            )
+            seen[traits] += 1
+            rows.append((machine, result, (*traits, f"#{seen[traits]}")))
+    namesakes = defaultdict(set)
+    for _, result, traits in rows:
+        namesakes[result.bundle].add(traits)
+    runs = []
+    for machine, result, traits in rows:
+        columns = zip(traits, *namesakes[result.bundle], strict=True)
+        differing = [column[0] for column in columns if len(set(column)) > 1 and column[0]]
+        runs.append(Run(machine, result, ", ".join([result.bundle, *differing])))
+    return runs
