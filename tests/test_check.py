@@ -39,18 +39,21 @@ def stored(report, tmp_path):
 
 @pytest.fixture
 def steady_clock(monkeypatch, report):
-    """Every bundle takes 10 ms a frame, with no process."""
+    """A bundle takes 10 ms a frame, unless `ms` has its name, and needs no process."""
 
     class Steady(nullcontext):
+        ms = None
+
         def __init__(self, bundle, settings, frame_size):
             super().__init__(self)
+            self.frame = [0, (self.ms or {}).get(bundle.path.name, 10.0), 0]
             self.loaded = worker.Loaded(report.results[0].runtime, settings.threads, None, None)
 
         def load(self):
             pass
 
         def take_turn(self, ms):
-            return np.array([[0, 10.0, 0]])
+            return np.array([self.frame])
 
     monkeypatch.setattr(sides, "Worker", Steady)
 
@@ -82,6 +85,17 @@ def test_the_verdict_rests_on_time_alone(steady_clock, light, heavy):
 )
 def test_two_stored_results(cli, stored, ms, margin, status):
     assert cli("check", stored(), stored("new", ms=ms), "--margin", margin).status == status
+
+
+def test_a_device_with_no_profiler_has_its_blocks_named_by_macs(
+    steady_clock, light, heavy, monkeypatch
+):
+    monkeypatch.setattr("edgeyard.benchmarks.profile.blocks.PROFILERS", {})
+    monkeypatch.setattr(sides.Worker, "ms", {"heavy": 12})
+    verdict = edgeyard.check(light, heavy)
+    named = [(pair.candidate.name, pair.candidate.ms) for pair in verdict.grew]
+    assert named == [("(inference)", 12), ("head.fuse.conv", None)]
+    assert "named by their MACs" in verdict.notes[0]
 
 
 def test_either_side_may_be_stored(steady_clock, light, stored):

@@ -43,6 +43,7 @@ def test_the_command_shows_any_depth_and_saves_every_module(cli, bundle, tmp_pat
     unknown = cli("profile", bundle, "--runs", 1, "--within", "bod")
     assert (unknown.status, "body, head" in unknown.err) == (2, True)
     assert cli("profile", bundle, "--runs", 101).status == 2
+    assert cli("profile", bundle, "--dla", 0).status == 2
 
 
 def test_profile_and_check_need_only_the_base_install(bundle):

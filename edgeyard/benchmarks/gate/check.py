@@ -23,7 +23,7 @@ from edgeyard.benchmarks.timing import LARGEST_FRAME_SIDE, MOST_RUNS, bench
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, some
 from edgeyard.runtimes.backend import Settings
-from edgeyard.targets import TARGETS
+from edgeyard.targets import describe
 
 log = logging.getLogger("edgeyard")
 MOST_ROUNDS, LARGEST_MARGIN = 1000, 10
@@ -84,9 +84,9 @@ def check(
         limits[:0] = time_limits.applied_to(_result(new, summaries[1].ms, max_joules is not None))
     grew = []
     if latency == "regression":
-        profiles, why_none = _profiles(sides)
+        profiles, caveats = _profiles(sides)
         grew = grown(summaries, profiles)
-        notes += why_none
+        notes += caveats
     if latency == "inconclusive":
         notes.append(_advice(len(ratios), rounds))
     if stored:
@@ -95,7 +95,7 @@ def check(
             "the machine in between."
         )
     return Verdict(
-        environment=here,
+        environment=new.environment,
         verdict=latency if all(limit.met for limit in limits) else "regression",
         latency=latency,
         margin=margin,
@@ -150,7 +150,7 @@ def _rounds(sides: Sequence[Live | Stored], most: int) -> Iterator[float]:
     live = [side for side in sides if isinstance(side, Live)]
     stored = [side for side in sides if isinstance(side, Stored)]
     # A device may open in only one process, or have no memory for two models.
-    together = all(TARGETS[side.bundle.manifest.target].on_host for side in live)
+    together = all(describe(side.bundle.manifest.target).on_host for side in live)
     # Two files give the same verdict each time.
     shuffle = order if live else random.Random(0)
     stretches = [side.stretches(most, shuffle) for side in stored]
@@ -179,15 +179,14 @@ def _result(side: Live | Stored, ms: float, with_power: bool) -> Result:
     ).results[0]
 
 
-def _profiles(sides: Sequence[Side]) -> tuple[list[Profile | None], list[str]]:
-    """Both profiles, or else neither and a note on why."""
+def _profiles(sides: Sequence[Side]) -> tuple[list[Profile], list[str]]:
+    """Both profiles or neither, and notes on what they cannot tell."""
     live = [side for side in sides if isinstance(side, Live) and side.bundle.manifest.layers]
     if len(live) < len(sides):
-        return [None, None], ["To see which modules grew, give two bundles that list their layers."]
+        return [], ["To see which modules grew, give two bundles."]
     profiles = [profile(x.path, x.settings.threads, dla=x.settings.dla) for x in live]
-    if reason := next((made.not_timed for made in profiles if made.not_timed), None):
-        return [None, None], [f"No module can be named. {reason}"]
-    return [*profiles], []
+    reasons = {made.not_timed for made in profiles if made.not_timed}
+    return profiles, [f"{reason} Modules are named by their MACs." for reason in reasons]
 
 
 def _advice(played: int, most: int) -> str:

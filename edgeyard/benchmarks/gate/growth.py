@@ -1,6 +1,6 @@
 """Naming the blocks behind a regression."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from edgeyard.benchmarks.gate.verdict import Growth, Summary
 from edgeyard.benchmarks.profile.records import Block, Profile, grouped
@@ -13,10 +13,24 @@ EXPLAINED = 0.6
 SPREAD = 3
 
 
-def grown(sides: list[Summary], profiles: list[Profile | None]) -> list[Growth]:
-    """The innermost blocks that hold the growth, largest first. Lists start with the baseline."""
-    old, new = (_parts(side, profile) for side, profile in zip(sides, profiles, strict=True))
-    whole = sum(sides[1].stages_ms.values()) - sum(sides[0].stages_ms.values())
+def grown(sides: Sequence[Summary], profiles: Sequence[Profile]) -> list[Growth]:
+    """The baseline comes first in each. With no profiles, only a frame's stages can be named."""
+    if profiles and all(profile.total.ms for profile in profiles):
+        old, new = map(_shared_out, sides, profiles)
+        return _holding_growth(old, new, "ms")
+    old, new = map(_stages, sides)
+    by_macs = _holding_growth(profiles[0].modules, profiles[1].modules, "macs") if profiles else []
+    return _holding_growth(old, new, "ms") + by_macs
+
+
+def _holding_growth(old: Sequence[Block], new: Sequence[Block], measure: str) -> list[Growth]:
+    """The innermost such blocks, largest first."""
+
+    def size(*blocks: Block) -> float:
+        return sum(getattr(block, measure) or 0 for block in blocks)
+
+    def added(pair: Growth) -> float:
+        return size(pair.candidate) - size(pair.baseline)
 
     def growing(path: list[str]) -> list[Growth]:
         before, after = (
@@ -27,38 +41,36 @@ def grown(sides: list[Summary], profiles: list[Profile | None]) -> list[Growth]:
             Growth(baseline=before.get(name, Block(name=name)), candidate=block)
             for name, block in after.items()
         )
-        return sorted((pair for pair in pairs if _added(pair) > 0), key=_added, reverse=True)
+        return sorted((pair for pair in pairs if added(pair) > 0), key=added, reverse=True)
 
     def notable(path: list[str]) -> list[Growth]:
-        return [pair for pair in growing(path) if _added(pair) >= NOTABLE * whole]
+        least = NOTABLE * (size(*new) - size(*old))
+        return [pair for pair in growing(path) if added(pair) >= least]
 
     def innermost(found: list[Growth]) -> Iterator[Growth]:
         for pair in found:
             parts = notable(pair.candidate.name.split(".")) if pair.baseline.nodes else []
-            explained = sum(map(_added, parts)) >= EXPLAINED * _added(pair)
+            explained = sum(map(added, parts)) >= EXPLAINED * added(pair)
             yield from innermost(parts) if explained else [pair]
 
-    return sorted(innermost(notable([]) or growing([])[:SPREAD]), key=_added, reverse=True)
+    return sorted(innermost(notable([]) or growing([])[:SPREAD]), key=added, reverse=True)
 
 
-def _below(parts: list[Block], path: list[str]) -> Iterator[Block]:
+def _below(parts: Sequence[Block], path: list[str]) -> Iterator[Block]:
     return (part for part in parts if part.name.split(".")[:-1][: len(path)] == path)
 
 
-def _added(pair: Growth) -> float:
-    return (pair.candidate.ms or 0) - (pair.baseline.ms or 0)
+def _stages(side: Summary) -> list[Block]:
+    return [Block(name=f"({stage})", ms=ms) for stage, ms in side.stages_ms.items()]
 
 
-def _parts(side: Summary, profile: Profile | None) -> list[Block]:
+def _shared_out(side: Summary, profile: Profile) -> list[Block]:
     """The frame's stages, with inference shared out among the modules as the profile has it.
 
     The two profiles ran at different moments, so their own totals would compare the noise.
     """
-    stages = {stage: [Block(name=f"({stage})", ms=ms)] for stage, ms in side.stages_ms.items()}
-    if profile and (total := profile.total.ms):
-        scale = side.stages_ms["inference"] / total
-        stages["inference"] = [
-            part.model_copy(update={"ms": scale * (part.ms or 0), "slowest_ms": None})
-            for part in profile.modules
-        ]
-    return [part for parts in stages.values() for part in parts]
+    scale = side.stages_ms["inference"] / (profile.total.ms or 1)
+    return [stage for stage in _stages(side) if stage.name != "(inference)"] + [
+        part.model_copy(update={"ms": scale * (part.ms or 0), "slowest_ms": None})
+        for part in profile.modules
+    ]

@@ -54,7 +54,7 @@ def tables(verdict: Verdict) -> list[Table]:
     grew: list[tuple[str, ...]] = [
         (
             new.name,
-            f"{old.ms or 0:.3f} -> {new.ms or 0:.3f}",
+            "" if new.ms is None else f"{old.ms or 0:.3f} -> {new.ms:.3f}",
             f"{old.nodes} -> {new.nodes}" if new.nodes else "",
             f"{old.macs:,} -> {new.macs:,}" if new.nodes else "",
         )

@@ -25,7 +25,7 @@ _PROGRAM = (
 )
 # NumPy's threads would otherwise spin on the cores for a tenth of a second after the probe's check.
 _ENVIRONMENT = {"OPENBLAS_THREAD_TIMEOUT": "4"}
-_CLOSING_S = 30
+_CLOSING_S, _STDERR = 30, 2
 
 Size = tuple[int, int]
 
@@ -58,6 +58,7 @@ class Worker:
                 [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *sys.path],
                 env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,
+                stdout=_STDERR,  # vendors' libraries print, and stdout is for results
                 pass_fds=[theirs.fileno()],
             )
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from edgeyard.benchmarks.profile.attribution import Kernel
 from edgeyard.bundle import GRAPH, Bundle, Tensors
-from edgeyard.errors import VerificationError
+from edgeyard.errors import InputError, VerificationError
 from edgeyard.runtimes.backend import Backend, Settings, probe_problem
 from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.runtimes.open_vino import OpenVino
@@ -31,8 +31,12 @@ class Timed:
     ms: dict[Kernel, float]
 
 
-def _warm_up(backend: Backend, bundle: Bundle, runs: int | None) -> tuple[Tensors, int]:
+def _warm_up(
+    backend: Backend, bundle: Bundle, settings: Settings, runs: int | None
+) -> tuple[Tensors, int]:
     """Runs it twice. Returns the input, and how many runs to time."""
+    if settings.dla is not None and backend.processor == "cpu":
+        raise InputError(f"{bundle.path} runs on the CPU. Leave out --dla.")
     if problem := probe_problem(backend, bundle):
         raise VerificationError(
             f"{bundle.path} is wrong on its probe here, so it was not profiled: {problem}. "
@@ -48,7 +52,7 @@ def _onnxruntime(bundle: Bundle, settings: Settings, runs: int | None) -> Timed:
     with tempfile.TemporaryDirectory() as scratch:
         trace = Path(scratch, "trace")
         backend = Session(bundle.file(GRAPH), settings.threads, optimise=True, profile_to=trace)
-        feeds, runs = _warm_up(backend, bundle, runs)
+        feeds, runs = _warm_up(backend, bundle, settings, runs)
         for _ in range(runs):
             backend.infer(feeds)
         events = json.loads(Path(backend.session.end_profiling()).read_bytes(), strict=False)
@@ -62,7 +66,7 @@ def _onnxruntime(bundle: Bundle, settings: Settings, runs: int | None) -> Timed:
 
 def _openvino(bundle: Bundle, settings: Settings, runs: int | None) -> Timed:
     backend = OpenVino(bundle, settings, profile=True)
-    feeds, runs = _warm_up(backend, bundle, runs)
+    feeds, runs = _warm_up(backend, bundle, settings, runs)
     # It gives only means since the first run, which is far the slowest. Differences leave that out.
     done, counts, totals = _WARM_UP_RUNS, [], []
     for count in sorted({done + runs * batch // _BATCHES for batch in range(_BATCHES + 1)}):
@@ -86,7 +90,7 @@ def _openvino(bundle: Bundle, settings: Settings, runs: int | None) -> Timed:
 
 def _tensorrt(bundle: Bundle, settings: Settings, runs: int | None) -> Timed:
     with closing(TensorRt(bundle, settings)) as backend:
-        feeds, runs = _warm_up(backend, bundle, runs)
+        feeds, runs = _warm_up(backend, bundle, settings, runs)
         ms = {Kernel(name): mean for name, mean in backend.layer_times(feeds, runs).items()}
         return Timed(backend.description, backend.threads, runs, ms)
 

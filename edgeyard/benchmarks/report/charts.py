@@ -28,7 +28,7 @@ def distributions(runs: Sequence[Run]) -> Plot:
     x = Axis.spanning("Frame in to answer out, ms", ends, may_log=True)
     floors = range(len(runs) - 1, -1, -1)
     names = [(floor, _short(run.label)) for floor, run in zip(floors, runs, strict=True)]
-    size = 540, max(ROW_HEIGHT * len(runs), 120) + TOP + BOTTOM
+    size = 540, max(ROW_HEIGHT * len(runs), 240) + TOP + BOTTOM
     left = int(LETTER_WIDTH * max(len(name) for _, name in names)) + 20
     plot = Plot("Latency of each frame", x, Axis("", -0.15, len(runs) - 0.1, names), size, left)
     edges = x.steps(BINS + 1)
@@ -63,8 +63,9 @@ def trade_offs(runs: Sequence[Run], evaluations: Sequence[Evaluation]) -> Iterat
         # At least a point of score, so that a rounding error does not look like a gap.
         y = Axis.spanning(f"{score}, %", [*scores, max(scores) - 1])
         plot = Plot(f"{score} against {against}, on {data}", x, y)
-        plot.line(_unbeaten(list(places.values())), "mark dashed")
-        plot.legend = [("mark dashed", "None is both faster and better")]
+        if len(front := list(_unbeaten(list(places.values())))) > 1:
+            plot.line(front, "mark dashed")
+            plot.legend = [("mark dashed", "Those that no other beats in both")]
         names = {i: runs[i].label + (" (emulated score)" if points[i][1] else "") for i in points}
         for index, (ms, value) in places.items():
             plot.dot((ms, value), colour(index), f"{names[index]}: {value:.2f}%, {ms:.3f} ms")
@@ -114,7 +115,8 @@ def latency_trend(series: Sequence[Run], index: int) -> Plot:
     totals = [run.result.latency_ms["total"] for run in series]
     values = [(total.p50, total.p50, total.p99) for total in totals]
     machines = [run.environment for run in series]
-    plot = _trend(series[-1].label, "Latency, ms", machines, values, colour(index), 0)
+    floor = 0.9 * min(total.p50 for total in totals)  # so that noise does not fill the chart
+    plot = _trend(series[-1].label, "Latency, ms", machines, values, colour(index), floor)
     plot.legend = [(colour(index), "p50"), (f"band {colour(index)}", "Up to p99")]
     return plot
 

@@ -47,6 +47,7 @@ def _rows(results: Results) -> Iterator[Row]:
             yield (
                 {"kind": "eval", "bundle": scored.name}
                 | {"data": evaluation.data, "against": evaluation.against}
+                | {"untrained": scored.model.untrained}
                 | scored.model_dump(include={"graph_sha256", "precision", "emulated", "frames"})
                 | {f"score_{name}": score for name, score in scored.scores.items()}
             )
