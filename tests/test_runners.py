@@ -5,42 +5,75 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
-import torch
 
 import edgeyard
-from tests.support import RepBlock, normal, relative_error, scene, with_recipe_weights
+from edgeyard.benchmarks.doctor import examine
+from edgeyard.runtimes import agreement
+from tests import tiny
 
-MODEL = with_recipe_weights(RepBlock())
-X = normal(1, 4, 6, 6)
+X = tiny.sample()
+HARDWARE = pytest.mark.hardware
+# What each needs installed, its bundle, and how it is loaded.
+RUNNERS = {
+    "onnxruntime": ("onnxruntime", "onnxruntime", "fp32", {}),
+    "openvino": ("openvino", "openvino", "fp32", {}),
+    "emulator": ("onnx_ir", "tensorrt", "fp16", {"emulate": True}),
+    "fake gpu": ("tensorrt_rtx_bindings", "tensorrt", "fp16", {}),
+    "fake gpu, pycuda": ("tensorrt_rtx_bindings", "tensorrt", "fp32", {}),
+    "fake gpu, dla": ("tensorrt_rtx_bindings", "tensorrt", "fp16", {"dla": 0}),
+    "fake oak": ("depthai", "oak", "fp16", {}),
+    "real gpu": ("tensorrt", "tensorrt", "fp32", {}),
+    "real gpu, fp16": ("tensorrt", "tensorrt", "fp16", {}),
+    "real gpu, dla": ("tensorrt", "tensorrt", "fp16", {"dla": 0}),
+    "real oak": ("depthai", "oak", "fp16", {}),
+}
 
 
-@pytest.fixture(scope="module")
-def bundles(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runners")
-    return {
-        target: edgeyard.export(MODEL, X, out=folder / target, target=target)
-        for target in ("onnxruntime", "openvino", "tensorrt")
-    }
+def require(module):
+    if not find_spec(module):
+        pytest.skip(f"{module} is not installed")
 
 
-@pytest.fixture(params=["onnxruntime", "openvino", "tensorrt", "emulator"])
-def runner(request, bundles, gpu):
-    gpu()
-    bundle = bundles.get(request.param, bundles["tensorrt"])
-    with edgeyard.load(bundle, threads=1, emulate=request.param == "emulator") as runner:
-        yield runner
+@pytest.fixture(params=[pytest.param(x, marks=[HARDWARE] * ("real" in x)) for x in RUNNERS])
+def runner(request, tiny_bundle):
+    module, target, precision, options = RUNNERS[kind := request.param]
+    require(module)
+    for finding in examine() if kind == "real oak" else ():
+        if finding.ability == "run on oak" and not finding.works:
+            pytest.skip(finding.detail)
+    bundle = tiny_bundle(target, precision)
+    if kind.startswith("fake gpu"):
+        request.getfixturevalue("gpu")(pycuda="pycuda" in kind)
+    if kind == "fake oak":
+        request.getfixturevalue("oak")
+    try:
+        loaded = edgeyard.load(bundle, threads=1, **options)
+    except edgeyard.InputError as error:
+        if kind == "real gpu, dla" and "no DLA cores" in str(error):
+            pytest.skip(str(error))
+        raise
+    with loaded:
+        yield loaded
 
 
 def is_right(runner, x, answer):
-    expected = MODEL(torch.tensor(np.array(x), dtype=torch.float32)).detach()
-    return relative_error(answer["output"], expected) < runner.manifest.tolerance
+    assert answer["y"].dtype == np.float32
+    return agreement.error(answer["y"], tiny.answer(x)) < runner.manifest.tolerance
+
+
+def test_a_stream_keeps_its_order(runner):
+    samples = [{"x": tiny.sample(seed)} for seed in range(9)]
+    streamed = list(runner.stream(samples))
+    assert [id(inputs) for inputs, _ in streamed] == list(map(id, samples))
+    assert all(is_right(runner, inputs["x"], answer) for inputs, answer in streamed)
 
 
 def test_threads_share_a_runner_and_answers_are_never_overwritten(runner):
-    inputs = [normal(1, 4, 6, 6, seed=seed) for seed in range(64)]
+    inputs = [tiny.sample(seed) for seed in range(64)]
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(lambda x: runner(x=x), inputs))
     runner.close()
@@ -50,13 +83,7 @@ def test_threads_share_a_runner_and_answers_are_never_overwritten(runner):
 def test_any_array_of_floats_is_taken_and_left_alone(runner):
     frozen = X.copy()
     frozen.flags.writeable = False
-    for x in (
-        X.astype(np.float64),
-        X[:, ::-1],
-        np.asfortranarray(X),
-        frozen,
-        torch.tensor(X).numpy(),
-    ):
+    for x in (X.astype(np.float64), X[:, ::-1], np.asfortranarray(X), frozen):
         before = x.copy()
         assert is_right(runner, x, runner(x=x))
         assert np.array_equal(x, before)
@@ -83,7 +110,7 @@ def test_a_closed_runner_says_so(runner):
 
 
 def test_frames_are_checked_and_the_horizon_is_never_assumed(ewasr_bundle):
-    frame, horizon = scene(30, 50)
+    frame, horizon = np.zeros((30, 50, 3), np.uint8), np.ones((30, 50), np.uint8)
     with edgeyard.load(ewasr_bundle()) as runner:
         assert runner(image=frame, imu=horizon[None] > 0)["mask"].shape == (30, 50)
         for inputs, message in (
@@ -97,13 +124,14 @@ def test_frames_are_checked_and_the_horizon_is_never_assumed(ewasr_bundle):
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
-def test_running_loads_no_pytorch_and_reports_to_nobody(bundles, target, tmp_path):
+def test_running_loads_no_pytorch_and_reports_to_nobody(tiny_bundle, target, tmp_path):
+    require(target)
     script = (
-        "import json, sys, edgeyard; edgeyard.bench(sys.argv[1], runs=1);"
+        "import json, sys, edgeyard; edgeyard.bench(sys.argv[1], runs=1, latency_only=True);"
         "print(json.dumps([name for name, module in sys.modules.items() if module]))"
     )
     keep = {name: os.environ[name] for name in ("PATH", "EDGEYARD_CACHE")}
-    command = [sys.executable, "-c", script, bundles[target].path]
+    command = [sys.executable, "-c", script, tiny_bundle(target).path]
     loaded = json.loads(subprocess.check_output(command, env=keep | {"HOME": str(tmp_path)}))
     assert not {"torch", "onnx", "onnx_ir", "openvino_telemetry"} & set(loaded)
     assert list(tmp_path.iterdir()) == []  # both runtimes' telemetry leaves an id there
@@ -118,9 +146,13 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
-def test_a_damaged_or_unwritable_cache_changes_no_answer(bundles, target, tmp_path, monkeypatch):
+def test_a_damaged_or_unwritable_cache_changes_no_answer(
+    tiny_bundle, target, tmp_path, monkeypatch
+):
+    require(target)
+
     def check():
-        with edgeyard.load(bundles[target]) as runner:
+        with edgeyard.load(tiny_bundle(target)) as runner:
             assert is_right(runner, X, runner(x=X))
 
     monkeypatch.setenv("EDGEYARD_CACHE", str(tmp_path))
@@ -131,3 +163,9 @@ def test_a_damaged_or_unwritable_cache_changes_no_answer(bundles, target, tmp_pa
     check()
     monkeypatch.setenv("EDGEYARD_CACHE", str(cached))
     check()
+
+
+@pytest.mark.parametrize("option", [{"dla": 0}, {"device": "10.0.0.7"}, {"camera": True}])
+def test_another_targets_option_is_refused(tiny_bundle, option):
+    with pytest.raises(edgeyard.InputError, match=f"'{next(iter(option))}' needs a bundle for"):
+        edgeyard.load(tiny_bundle(), **option)

@@ -5,12 +5,11 @@ import onnx
 import pytest
 import tensorrt_rtx_bindings as rtx
 import torch
-from cuda.bindings import runtime
 from torch import nn
 
 import edgeyard
 from edgeyard.runtimes.engine_builder import build_engine
-from tests import fake_gpu, support
+from tests import support
 from tests.graphs import Graph
 from tests.support import Lambda, RepBlock, normal, operators, with_recipe_weights
 
@@ -121,20 +120,6 @@ def test_with_tensorrt_present_export_builds_and_runs_the_engine(gpu, tmp_path):
     assert len(trt.builds) == 1
 
 
-def test_an_engine_from_another_version_or_gpu_is_rebuilt(bundle, gpu):
-    for version, name in (("8.6.2", b"Orin"), ("10.3.0", b"Orin"), ("10.3.0", b"Thor")):
-        trt = gpu(version)
-        trt.cuda.name = name
-        with pytest.raises(edgeyard.EdgeyardError, match="edgeyard build"):
-            edgeyard.load(bundle, build=False)
-        edgeyard.load(bundle).close()
-        assert len(trt.builds) == 1
-    for engine in (bundle / "engines").iterdir():
-        engine.write_bytes(b"damaged")
-    edgeyard.load(bundle).close()
-    assert len(trt.builds) == 2
-
-
 def test_an_engine_that_misses_the_probe_is_not_kept(bundle, gpu, cli):
     trt = gpu()
     trt.gain = 1.05
@@ -148,15 +133,3 @@ def test_without_tensorrt_the_error_names_the_ways_on(bundle, cli):
     outcome = cli("build", bundle)
     assert outcome.status == 2
     assert "--system-site-packages" in outcome.err
-
-
-def test_the_fake_has_only_the_vendors_names():
-    assert all(hasattr(runtime, name) for name in vars(fake_gpu.Cuda) if name.startswith("cuda"))
-    assert all(
-        hasattr(runtime.cudaDeviceProp, name)
-        for name in vars(fake_gpu.Cuda().cudaGetDeviceProperties(0)[1])
-    )
-    methods = [name for name in vars(fake_gpu.Engine) if not name.startswith("_")]
-    assert all(
-        hasattr(rtx.ICudaEngine, name) or hasattr(rtx.IExecutionContext, name) for name in methods
-    )

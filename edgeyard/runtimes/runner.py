@@ -2,32 +2,41 @@
 
 import importlib
 import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from edgeyard.bundle import Bundle, Tensors
-from edgeyard.errors import InputError, PrerequisiteError, needs_extra
+from edgeyard.errors import InputError, needs_extra
 from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.static_stage import StaticStage
 from edgeyard.tasks import task_for
-from edgeyard.tasks.base import Inputs
+from edgeyard.tasks.base import Inputs, Task
 
 _BACKENDS = {
     "onnxruntime": "edgeyard.runtimes.onnx_runtime",
     "openvino": "edgeyard.runtimes.open_vino",
     "tensorrt": "edgeyard.runtimes.tensor_rt",
+    "oak": "edgeyard.runtimes.oak",
 }
 _EMULATOR = "edgeyard.runtimes.emulator"
+# The settings that only one target takes.
+_TAKEN_BY = {"dla": "tensorrt", "device": "oak", "camera": "oak"}
 
 
 def open_backend(bundle: Bundle, settings: Settings, emulate: bool = False) -> Backend:
     target = bundle.manifest.target
     if not emulate and target not in _BACKENDS:
-        raise PrerequisiteError(
-            f"edgeyard has no runner for the {target} target. Load the bundle's files from your "
-            "own program, or see its answers on the CPU with `edgeyard run --emulate`."
-        )
+        raise InputError(f"{bundle.path} is for the unknown target '{target}'. Upgrade edgeyard.")
+    for name, taker in _TAKEN_BY.items():
+        if getattr(settings, name) != getattr(Settings, name) and (emulate or target != taker):
+            raise InputError(
+                f"'{name}' needs a bundle for {taker}, on its device, and {bundle.path} is "
+                f"{'emulated' if emulate else f'for {target}'}. Leave it out."
+            )
     with needs_extra("emulate" if emulate else target):
         module = importlib.import_module(_EMULATOR if emulate else _BACKENDS[target])
     return module.open_backend(bundle, settings)
@@ -36,9 +45,11 @@ def open_backend(bundle: Bundle, settings: Settings, emulate: bool = False) -> B
 class Runner:
     """A loaded bundle. Call it with its inputs by name, from any thread."""
 
-    def __init__(self, bundle: Bundle, settings: Settings, emulate: bool = False) -> None:
+    def __init__(
+        self, bundle: Bundle, settings: Settings, emulate: bool = False, task: Task | None = None
+    ) -> None:
         self.bundle, self.manifest = bundle, bundle.manifest
-        self.task = task_for(bundle)
+        self.task = task or task_for(bundle)
         self.static = StaticStage(bundle, settings.threads) if self.manifest.static_inputs else None
         self._backend: Backend | None = open_backend(bundle, settings, emulate)
 
@@ -60,6 +71,25 @@ class Runner:
             )
         return self.task.finish(self.backend.infer(self.prepare(inputs)), inputs)
 
+    def stream(self, samples: Iterable[Inputs]) -> Iterator[tuple[Inputs, dict[str, np.ndarray]]]:
+        """Each sample with its answer, in order, overlapping as many as the device can."""
+        lanes = self.backend.lanes
+        if lanes == 1:
+            yield from ((inputs, self(**inputs)) for inputs in samples)
+            return
+        pending: deque[tuple[Inputs, Future]] = deque()
+        with ThreadPoolExecutor(lanes) as pool:
+            for inputs in samples:
+                pending.append((inputs, pool.submit(self, **inputs)))
+                if len(pending) == lanes:
+                    oldest, answer = pending.popleft()
+                    yield oldest, answer.result()
+            yield from ((inputs, answer.result()) for inputs, answer in pending)
+
+    def frames(self) -> Iterator[np.ndarray]:
+        """The camera's newest frame each time, as uint8 RGB, if loaded with `camera=True`."""
+        return self.backend.frames()
+
     def close(self) -> None:
         backend, self._backend = self._backend, None
         if backend is not None:
@@ -78,11 +108,16 @@ def load(
     *,
     emulate: bool = False,
     build: bool = True,
+    dla: int | None = None,
+    device: str | None = None,
+    camera: bool = False,
 ) -> Runner:
     """Open a bundle on its target, or with `emulate` on the CPU at the target's precision.
 
-    With `build=False`, a TensorRT bundle that has no engine for this GPU is an error.
+    With `build=False`, a TensorRT bundle that has no engine for this GPU is an error. `dla` is
+    a Jetson's DLA core. `device` is an OAK's id or address, and `camera` starts its camera.
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
-    return Runner(Bundle.open(bundle), Settings(threads, build=build), emulate)
+    settings = Settings(threads, build=build, dla=dla, device=device, camera=camera)
+    return Runner(Bundle.open(bundle), settings, emulate)

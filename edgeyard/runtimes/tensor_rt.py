@@ -1,30 +1,29 @@
 """Running through TensorRT, with the engine built on first use and kept for this GPU."""
 
 import importlib
+import json
 import logging
-import os
-import threading
-from contextlib import closing
+import queue
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from edgeyard import storage
-from edgeyard.bundle import ENGINES, GRAPH, Bundle, Tensors
-from edgeyard.errors import (
-    InputError,
-    PrerequisiteError,
-    VerificationError,
-    gist,
-    needs_extra,
-    some,
-)
-from edgeyard.runtimes import agreement
-from edgeyard.runtimes.backend import Backend, Settings
-from edgeyard.runtimes.engine_builder import build_engine, logger_for
+from edgeyard.bundle import CALIBRATION_CACHE, DLA_GRAPH, GRAPH, Bundle, Tensors
+from edgeyard.errors import InputError, PrerequisiteError, VerificationError, gist
+from edgeyard.runtimes import cuda, engine_store
+from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings, probe_problem
+from edgeyard.runtimes.engine_builder import Dla, build_engine, has_precision_flags, logger_for
+from edgeyard.runtimes.engine_lane import Lane, failure
 
-_NUMPY_TYPES = {"FLOAT": "float32", "HALF": "float16"}
+log = logging.getLogger("edgeyard")
+# In an engine for the DLA: its own subgraphs, and what only hands tensors to and from them.
+_NOT_FALLBACK = ("DLA", "Reformat", "NoOp", "Constant")
 
 
 def import_tensorrt() -> ModuleType:
@@ -39,103 +38,159 @@ def import_tensorrt() -> ModuleType:
 
 
 class TensorRt(Backend):
+    processor = "gpu"
+
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._trt = trt = import_tensorrt()
-        with needs_extra("tensorrt"):
-            from edgeyard.runtimes import cuda
-        self.description = f"TensorRT {trt.__version__} on {cuda.gpu_name()}"
-        self._bundle, self._lock = bundle, threading.Lock()
-        self._runtime = trt.Runtime(logger_for(trt))
-        self._stream = cuda.Stream()
-        self._inputs: dict[str, cuda.Buffer] = {}
-        self._outputs: dict[str, cuda.Buffer] = {}
+        self._gpu, self._bundle, self._dla = cuda.open_gpu(), bundle, settings.dla
+        # Engines for one DLA core suit the other, so this leaves the core out.
+        self._built_for = f"TensorRT {trt.__version__} on {self._gpu.name}"
+        self.description = self._built_for + ("" if self._dla is None else f", DLA {self._dla}")
+        # One lane copies while the other computes. A DLA core has room for few contexts.
+        self.lanes = 2 if self._dla is None else 1
+        self._engine: Any = None
+        self._owned = ExitStack()
+        # A lone None means that no engine is loaded.
+        self._idle: queue.LifoQueue[Lane | None] = queue.LifoQueue()
+        self._idle.put(None)
         try:
-            self.engine_path = self._load_or_build(settings)
+            with self._gpu.current():
+                # Some releases parse operators, such as InstanceNormalization, into plugins.
+                trt.init_libnvinfer_plugins(logger_for(trt), "")
+                self._runtime = trt.Runtime(logger_for(trt))
+                if self._dla is not None:
+                    self._select_dla(self._dla)
+                self.engine_path = self._load_or_build(settings.build)
         except BaseException:
             self.close()
             raise
 
-    def _load_or_build(self, settings: Settings) -> Path:
-        bundle = self._bundle
-        name = f"{storage.short_hash(self.description, bundle.manifest.files[GRAPH])}.engine"
-        path = bundle.path / ENGINES / name
-        if not path.exists() and not os.access(bundle.path, os.W_OK):
-            path = storage.cache_dir(ENGINES) / name
-        if path.exists() and self._activate(path.read_bytes()):
-            return path
-        if not settings.build:
+    def _select_dla(self, core: int) -> None:
+        if core not in range(cores := self._runtime.num_DLA_cores):
+            advice = f"Give --dla from 0 to {cores - 1}." if cores else "Leave out --dla."
+            raise InputError(f"{self._built_for} has {cores or 'no'} DLA cores. {advice}")
+        if self._bundle.manifest.precision == "fp32":
+            raise InputError("A DLA has no FP32. Export with --precision fp16 or int8.")
+        self._runtime.DLA_core = core
+
+    def _load_or_build(self, may_build: bool) -> Path:
+        bundle, manifest, on_dla = self._bundle, self._bundle.manifest, self._dla is not None
+        by_cache = on_dla and manifest.precision == "int8" and has_precision_flags(self._trt)
+        sources = (DLA_GRAPH, CALIBRATION_CACHE) if by_cache else (GRAPH,)
+        key = storage.short_hash(self._built_for, *map(manifest.files.get, sources))
+        name = f"{key}{'.dla' if on_dla else ''}.engine"
+        for path in engine_store.stored(bundle, name):
+            if self._activate(path.read_bytes()) and not probe_problem(self, bundle):
+                return path
+            self.close()
+        if not may_build:
             raise PrerequisiteError(
-                f"{bundle.path} has no engine for {self.description}. "
-                f"Run: edgeyard build {bundle.path}"
+                f"{bundle.path} has no sound engine for {self.description}. Run: edgeyard build "
+                f"{bundle.path}{f' --dla {self._dla}' if on_dla else ''}"
             )
-        logging.getLogger("edgeyard").info("Building an engine, which can take minutes")
-        graph, manifest = bundle.file(GRAPH).read_bytes(), bundle.manifest
-        engine = build_engine(self._trt, graph, manifest.precision, manifest.fp32_nodes)
+        log.info("Building an engine, which can take minutes")
+        graph, *calibration = (bundle.file(source).read_bytes() for source in sources)
+        engine = build_engine(
+            self._trt,
+            graph,
+            manifest.precision,
+            manifest.fp32_nodes,
+            dla=None if self._dla is None else Dla(self._dla, *calibration),
+            timing_cache=engine_store.timing_cache(self._built_for),
+        )
         if not self._activate(engine):
-            raise self._failure("load the engine that it built")
-        feeds, expected = bundle.probe()
-        if problem := agreement.disagreement(
-            self.infer(feeds), expected, bundle.manifest.tolerance
-        ):
+            raise failure(self._trt, "load the engine that it built")
+        if problem := probe_problem(self, bundle):
+            advice = "Leave out --dla." if on_dla else "Export again with a wider --precision."
             raise VerificationError(
                 f"The engine from {self.description} is wrong on the bundle's probe, and was not "
-                f"kept: {problem}. Export again with --precision fp32."
+                f"kept: {problem}. {advice}"
             )
-        with storage.replacing(path) as scratch:
-            scratch.write_bytes(engine)
-        return path
+        return engine_store.keep(bundle, name, engine)
 
     def _activate(self, serialized: bytes) -> bool:
         """False for an engine that is damaged, or from another GPU or version."""
-        self._engine = engine = self._runtime.deserialize_cuda_engine(serialized)
-        if engine is None:
+        free = self._gpu.free_bytes()
+        self._engine = self._runtime.deserialize_cuda_engine(serialized)
+        if self._engine is None:
             return False
-        self._context = engine.create_execution_context()
-        if self._context is None:
-            raise self._failure("set aside memory for the engine")
-        self._inputs, self._outputs = {}, {}
-        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            kind = engine.get_tensor_dtype(name).name  # 8.6 narrows int64
-            dtype = np.dtype(_NUMPY_TYPES.get(kind, kind.lower()))
-            buffer = self._stream.allocate(tuple(engine.get_tensor_shape(name)), dtype)
-            self._context.set_tensor_address(name, buffer.device)
-            is_input = engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT
-            (self._inputs if is_input else self._outputs)[name] = buffer
+        # A CUDA graph cannot hold work for the DLA.
+        lanes = [self._new_lane(self._owned, graph=self._dla is None) for _ in range(self.lanes)]
+        self._memory_mb = max(0, free - self._gpu.free_bytes()) / 1e6
+        self._idle.get()
+        for lane in lanes:
+            self._idle.put(lane)
         return True
 
-    def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
-        with self._lock:
-            for name, buffer in self._inputs.items():
-                buffer.host[...] = feeds[name]
-                self._stream.upload(buffer)
-            if not self._context.execute_async_v3(self._stream.handle):
-                raise self._failure("run the engine")
-            for buffer in self._outputs.values():
-                self._stream.download(buffer)
-            self._stream.wait()
-            specs = self._bundle.manifest.outputs
-            return {spec.name: self._outputs[spec.name].host.astype(spec.dtype) for spec in specs}
+    def _new_lane(self, owner: ExitStack, graph: bool) -> Lane:
+        return Lane(self._trt, self._gpu, self._engine, owner, graph)
 
-    def _failure(self, action: str) -> PrerequisiteError:
-        said = some(map(gist, logger_for(self._trt).errors[-2:]))
-        return PrerequisiteError(
-            f"TensorRT could not {action} ({said}). Check the GPU's free memory."
-        )
+    @contextmanager
+    def _lane(self) -> Iterator[Lane]:
+        lane = self._idle.get()
+        try:
+            if lane is None:
+                raise InputError("This runner is closed. Load the bundle again.")
+            with self._gpu.current():
+                yield lane
+        finally:
+            self._idle.put(lane)
+
+    def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
+        with self._lane() as lane:
+            lane.run(feeds)
+            specs = self._bundle.manifest.outputs
+            return {spec.name: lane.outputs[spec.name].host.astype(spec.dtype) for spec in specs}
+
+    def stage_times(self, feeds: Tensors, runs: int) -> dict[str, list[float]]:
+        with self._lane() as lane:
+            timed = [lane.timed_run(feeds) for _ in range(runs)]
+        return {stage: [run[stage] for run in timed] for stage in timed[0]}
+
+    def layer_times(self, feeds: Tensors, runs: int) -> dict[str, float]:
+        """Mean milliseconds by TensorRT's name for the layer, in the order that they run."""
+        totals: Counter[str] = Counter()
+
+        class Profiler(self._trt.IProfiler):  # type: ignore[name-defined]
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                totals[layer_name] += ms  # type: ignore[assignment]
+
+        # A profiler slows its context for good, and sees nothing of a CUDA graph.
+        with self._lane(), ExitStack() as owner:
+            lane, profiler = self._new_lane(owner, graph=False), Profiler()
+            lane.context.profiler = profiler
+            for _ in range(runs):
+                lane.run(feeds)
+        return {name: ms / runs for name, ms in totals.items()}
+
+    def device_facts(self) -> DeviceFacts:
+        fell_back: tuple[str, ...] = ()
+        if self._dla is not None:
+            with self._lane():
+                inspector = self._engine.create_engine_inspector()
+                listing = inspector.get_engine_information(self._trt.LayerInformationFormat.JSON)
+            layers = json.loads(listing)["Layers"]
+            fell_back = tuple(x["Name"] for x in layers if x["LayerType"] not in _NOT_FALLBACK)
+        return DeviceFacts(self._gpu.name, self._memory_mb, dla_core=self._dla, fell_back=fell_back)
 
     def close(self) -> None:
-        with self._lock:
-            self._inputs, self._outputs = {}, {}
-            self._context = None  # TensorRT requires the context to go before its engine
-            self._engine = None
-            self._stream.close()
+        for _ in range(self.lanes):  # waits for the calls in progress
+            if self._idle.get() is None:
+                break
+        try:
+            with self._gpu.current():
+                self._owned.close()
+                self._engine = None
+        finally:
+            self._idle.put(None)
 
 
 open_backend = TensorRt
 
 
-def build_ahead(bundle: Bundle) -> tuple[Path, str]:
+def build_ahead(bundle: Bundle, dla: int | None = None) -> tuple[Path, str, DeviceFacts]:
     """Make sure that this GPU has its engine. Returns the file, and what it is for."""
     if bundle.manifest.target != "tensorrt":
         raise InputError(f"{bundle.path} is for {bundle.manifest.target}, and needs no build step.")
-    with closing(TensorRt(bundle, Settings())) as backend:
-        return backend.engine_path, backend.description
+    with closing(TensorRt(bundle, Settings(dla=dla))) as backend:
+        return backend.engine_path, backend.description, backend.device_facts()

@@ -1,0 +1,31 @@
+"""A device's camera as the samples of `edgeyard run`."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from edgeyard.tasks.base import Sample, Task
+from edgeyard.tasks.samples import Extras, Samples, _companions, _require_taken
+
+
+class CameraSamples(Samples):
+    """Named as a video's frames are. Made first, so that bad extras cost no start of a device."""
+
+    def __init__(self, task: Task, extras: Extras, count: int | None) -> None:
+        _require_taken(task, extras)
+        self.frames: Iterable[np.ndarray] = ()
+        self.count, self.video_fps = count or 0, None
+        # No folder lies beside a camera, so each further input must be given.
+        self._companions = _companions(Path(os.devnull), task.input_names, extras)
+
+    @property
+    def place(self) -> Path:
+        return Path("camera")
+
+    def read(self, indices: Iterable[int] | None = None, truth: bool = False) -> Iterator[Sample]:
+        for index, frame in enumerate(itertools.islice(self.frames, self.count or None)):
+            name = f"{index:06d}"
+            yield Sample(name, self._with_companions(name, frame))
