@@ -1,18 +1,14 @@
 """The file that `edgeyard bench --json` writes."""
 
-import json
-import os
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, field_validator
 
-from edgeyard import storage
-from edgeyard.errors import InputError
+from edgeyard.benchmarks import documents
 from edgeyard.manifest import Origin, Record
 
-FORMAT, FORMAT_VERSION = "edgeyard-bench", 1
+FORMAT = "edgeyard-bench"
 STAGES = ("preprocess", "inference", "postprocess")
 # Paid when a slow-changing input changes, and so not part of a frame's total.
 STATIC = "static"
@@ -43,8 +39,8 @@ class Environment(Record):
 class Thermal(Record):
     """What happened to the machine over a span of work."""
 
-    start_c: dict[str, float] = {}
-    peak_c: dict[str, float] = {}
+    start_c: dict[str, float] = Field(default_factory=dict)
+    peak_c: dict[str, float] = Field(default_factory=dict)
     # None where the machine has nothing that would tell.
     throttled: bool | None = None
     throttled_by: tuple[str, ...] = ()
@@ -98,7 +94,8 @@ class Device(Record):
 
     name: str
     # By the device's own clock: "input copy", "compute" and "output copy" on a GPU.
-    stages_ms: dict[str, Latency] = {}
+    stages_ms: dict[str, Latency] = Field(default_factory=dict)
+    memory_mb: float | None = None
     link_speed: str | None = None
     temperature_c: float | None = None
     dla_core: int | None = None
@@ -134,7 +131,7 @@ class Result(Record):
     device: Device | None = None
     thermal: Thermal = Thermal()
     # From the name of a field that is None to the reason, as in {"power": "no meter ..."}.
-    not_measured: dict[str, str] = {}
+    not_measured: dict[str, str] = Field(default_factory=dict)
 
     @field_validator("samples_ms")
     @classmethod
@@ -152,35 +149,11 @@ class Result(Record):
         return latency
 
 
-class Report(Record):
+class Report(documents.Document):
     format: str = FORMAT
-    format_version: int = FORMAT_VERSION
     environment: Environment
     results: tuple[Result, ...] = Field(min_length=1)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        with storage.replacing(Path(path)) as scratch:
-            scratch.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
-
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Report":
-        advice = "Give a file made by `edgeyard bench --json`."
-        try:
-            fields = json.loads(Path(path).read_bytes())
-        except OSError as error:
-            raise InputError(f"{path} cannot be read: {error.strerror}. {advice}") from None
-        except ValueError:
-            raise InputError(f"{path} is not JSON. {advice}") from None
-        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-            raise InputError(f"{path} holds no benchmark results. {advice}")
-        if (version := fields.get("format_version")) != FORMAT_VERSION:
-            raise InputError(
-                f"{path} is in results format {version}, and this edgeyard reads format "
-                f"{FORMAT_VERSION}. Upgrade edgeyard."
-            )
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors()[0]
-            field = ".".join(map(str, first["loc"]))
-            raise InputError(f"{path} is damaged at {field}: {first['msg']}. {advice}") from None
+    def load(cls, path: documents.PathLike) -> "Report":
+        return documents.read(path, cls, advice="Give a file made by `edgeyard bench --json`.")

@@ -11,20 +11,25 @@ from typing import Annotated
 import typer
 
 import edgeyard
-from edgeyard.cli import describe, export, run
+from edgeyard.cli import describe, export, gate, run, scores
+from edgeyard.cli.hosts import with_host
 from edgeyard.errors import EdgeyardError
+
+_ON_BOARDS = ("build", "bench", "eval", "profile", "check")
 
 app = typer.Typer(
     help=edgeyard.__doc__,
-    epilog="Exit status: 0 done, 1 failed verification, 2 bad input or a missing prerequisite.",
+    epilog="Exit status: 0 done, 1 a regression or failed verification, 2 bad input or a missing "
+    "prerequisite, 3 inconclusive.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (export.export, run.run, run.build, run.bench, describe.models, describe.info):
-    app.command()(command)
+for module in (export, run, scores, gate, describe):
+    for name, command in module.COMMANDS.items():
+        app.command(name)(with_host(command) if name in _ON_BOARDS else command)
 
 
 def _print_version(asked: bool) -> None:

@@ -24,3 +24,21 @@ def info(
     from edgeyard.cli import tables
 
     tables.print_bundle(edgeyard.Bundle.open(bundle), explain)
+
+
+def doctor() -> None:
+    """Say what this machine can export, run and measure, and how to mend each gap."""
+    from edgeyard.benchmarks.doctor import examine
+    from edgeyard.cli import tables
+
+    findings = list(examine())
+    tables.print_table((x.ability, "yes" if x.works else "no", x.detail) for x in findings)
+    steps: dict[str, list[str]] = {}
+    for finding in findings:
+        if finding.step:
+            steps.setdefault(finding.step, []).append(finding.ability)
+    for step, abilities in steps.items():  # outside the table, which would fold a long command
+        print(f"\nTo mend {'; '.join(abilities)}:\n  {step}")
+
+
+COMMANDS = {"models": models, "info": info, "doctor": doctor}

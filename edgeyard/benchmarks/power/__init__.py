@@ -1,0 +1,1 @@
+"""Power meters behind one contract, and the energy that a span of work takes."""

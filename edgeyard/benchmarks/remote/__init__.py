@@ -1,0 +1,1 @@
+"""Running a command on boards, over the system's ssh."""

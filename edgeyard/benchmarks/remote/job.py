@@ -1,0 +1,84 @@
+"""A command with the files that it reads and writes, as a board is to see it."""
+
+import os
+import platform
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+import edgeyard
+from edgeyard import storage
+from edgeyard.bundle import MANIFEST, Bundle
+from edgeyard.errors import InputError
+
+# By a file's place in a folder on the board.
+Folder = dict[str, Path]
+
+
+@dataclass(frozen=True)
+class Word:
+    """An argument, ending in a path under the board's `root` or `scratch` folder if `under`."""
+
+    text: str
+    under: str | None = None
+    path: str = ""
+
+    def on_board(self, **folders: str) -> str:
+        place = PurePosixPath(folders[self.under], self.path) if self.under else ""
+        return f"{self.text}{place}"
+
+
+@dataclass
+class Job:
+    words: list[Word] = field(default_factory=list)
+    folders: dict[str, Folder] = field(default_factory=dict)
+    # Where each result goes on the host, by its place in the board's scratch folder.
+    outputs: dict[str, Path] = field(default_factory=dict)
+    # The package's extras that the board needs. A target's has the target's name.
+    extras: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        package = Path(edgeyard.__file__).parent
+        self.folders["code"] = _relative(_files_in([package]), package.parent)
+
+    def add_input(self, text: str, path: Path, beside: Sequence[Path] = ()) -> None:
+        """Send a file or a folder, and those `beside` it in the same layout."""
+        path, *beside = (Path(os.path.normpath(x.absolute())) for x in (path, *beside))
+        if (path / MANIFEST).exists():
+            bundle = Bundle.open(path)
+            self.extras.add(bundle.manifest.target)
+            files = [path / MANIFEST, *map(bundle.file, bundle.manifest.files)]
+        elif not (files := list(_files_in([path, *beside]))):
+            raise InputError(f"{path} holds no files. Check the path.")
+        top = Path(os.path.commonpath([x.parent for x in (path, *beside)]))
+        # The same place each time, where a bundle finds the engines that earlier jobs built.
+        name = f"inputs/{storage.short_hash(platform.node(), str(path))[:10]}"
+        self.folders[name] = _relative(files, top)
+        self.words.append(Word(text, "root", f"{name}/{path.relative_to(top)}"))
+
+    def add_output(self, text: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)  # fails now, and not after the job
+        place = f"{len(self.outputs)}{path.suffix}"
+        self.outputs[place] = path
+        self.words.append(Word(text, "scratch", place))
+
+
+def for_host(path: Path, host: str) -> Path:
+    """One of several boards' results: `r.json` becomes `r.boat1.json`."""
+    label = re.sub(r"[^\w@.-]", "_", host)
+    return path.with_name(f"{path.stem}.{label}{path.suffix}")
+
+
+def _files_in(paths: Iterable[Path]) -> Iterator[Path]:
+    for path in paths:
+        if path.is_file():
+            yield path
+        for parent, folders, names in os.walk(path, followlinks=True):
+            folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
+            shown = (Path(parent, name) for name in names if not name.startswith("."))
+            yield from filter(Path.is_file, shown)
+
+
+def _relative(files: Iterable[Path], top: Path) -> Folder:
+    return {file.relative_to(top).as_posix(): file for file in sorted(files)}

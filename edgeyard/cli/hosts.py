@@ -1,0 +1,99 @@
+"""`--host`, added to a command from its signature.
+
+A Path parameter is an input to send, unless its name marks it as a result to bring back.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import typer
+
+if TYPE_CHECKING:
+    from edgeyard.benchmarks.remote.job import Job
+
+_OUTPUTS = ("json", "markdown", "junit", "out")
+_Hosts = Annotated[
+    list[str] | None,
+    typer.Option(metavar="USER@BOARD", help="Run on this board, over ssh. Repeatable."),
+]
+
+
+def with_host(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def dispatch(context: typer.Context, host: list[str] | None, **arguments: Any) -> None:
+        if host:
+            raise typer.Exit(_run(host, _job(context, command)))
+        command(**arguments)
+
+    signature, keyword = inspect.signature(command), inspect.Parameter.KEYWORD_ONLY
+    added = [
+        inspect.Parameter("context", keyword, annotation=typer.Context),
+        inspect.Parameter("host", keyword, annotation=_Hosts, default=None),
+    ]
+    parameters = [*signature.parameters.values(), *added]
+    dispatch.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    dispatch.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return dispatch
+
+
+def _holds_paths(annotation: Any) -> bool:
+    return annotation is Path or any(map(_holds_paths, get_args(annotation)))
+
+
+def _job(context: Any, command: Callable[..., None]) -> "Job":
+    """The command line as it was typed, less `--host`."""
+    from edgeyard.benchmarks import documents
+    from edgeyard.benchmarks.remote.job import Job, Word
+
+    job = Job([Word(context.info_name)])
+    if context.params.get("emulate"):
+        job.extras.add("emulate")
+    for kind in ("option", "argument"):
+        for parameter in context.command.params:
+            name = parameter.name
+            typed = context.get_parameter_source(name).name != "DEFAULT"
+            if typed and name != "host" and parameter.param_type_name == kind:
+                _add(job, parameter, context.params[name], command.__annotations__[name])
+        if kind == "option":
+            job.words.append(Word("--"))
+    sent = (file for files in job.folders.values() for file in files.values())
+    documents.require_writable(job.outputs.values(), sent)
+    return job
+
+
+def _add(job: "Job", parameter: Any, given: Any, annotation: Any) -> None:
+    from edgeyard.benchmarks.remote.job import Word
+    from edgeyard.tasks.data_sets import files_of
+
+    if isinstance(given, bool):
+        job.words.append(Word((parameter.opts if given else parameter.secondary_opts)[0]))
+        return
+    flag = f"{max(parameter.opts, key=len)}=" if parameter.param_type_name == "option" else ""
+    for value in given if isinstance(given, list | tuple) else [given]:
+        path = Path(value) if _holds_paths(annotation) else None
+        if path and parameter.name in _OUTPUTS:
+            job.add_output(flag, path)
+        elif path and path.exists():
+            job.add_input(flag, path, files_of(path) if parameter.name == "data" else ())
+        else:
+            job.words.append(Word(f"{flag}{value}"))
+
+
+def _run(hosts: list[str], job: "Job") -> int:
+    from edgeyard.benchmarks.remote.boards import run_on, worst_status
+
+    outcomes = []
+    for outcome in run_on(hosts, job):
+        outcomes.append(outcome)
+        if outcome.printed:
+            several = len(hosts) > 1
+            print(
+                f"== {outcome.host}\n" * several + outcome.printed, end="\n" * several, flush=True
+            )
+        if outcome.problem:
+            print(f"Error: {outcome.host}: {outcome.problem}", file=sys.stderr)
+    return worst_status(outcomes)
