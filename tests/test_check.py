@@ -124,7 +124,10 @@ def test_a_short_stored_result_is_inconclusive_and_no_pass_in_junit(cli, stored,
     ],
 )
 def test_a_result_taken_otherwise_is_refused_by_name(cli, stored, changes, condition, named):
-    files = stored(**changes), stored("new", machine={"clocks_pinned": None})
+    files = (
+        stored(**{"machine": {"clocks_pinned": None}} | changes),
+        stored("new", machine={"clocks_pinned": None}, device=Device(name="Orin")),
+    )
     other = "threads" if condition == "runtime" else "runtime"
     refused = cli("check", *files, "--allow-different", other)
     assert (refused.status, refused.out) == (2, "")

@@ -61,6 +61,7 @@ def test_the_profile_places_every_stage_and_claims_no_times(cli, ewasr_bundle):
     assert blocks["(no module)"].stages_on_engine == 0
     assert all(block.ms is None for block in profile.modules)
     shown = cli("profile", bundle.path).out
+    assert "decoder (own nodes)" in shown
     assert ("No times" in shown, "on the engine" in shown, " ms" in shown) == (True, True, False)
 
 

@@ -1,7 +1,6 @@
 import csv
 import html
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import subprocess
 import pytest
 
 import edgeyard
+from tests.browser import chromium
 from tests.results import POWER, measured, store, store_scores, tiny_bundle
 
 ODD_NAME = "=1+1 <img src=x>"
@@ -64,7 +64,7 @@ def files(tmp_path_factory):
 
 
 def test_the_page_in_a_browser(files, tmp_path):
-    if not (browser := shutil.which("chromium")):
+    if not shutil.which("chromium"):
         pytest.skip("chromium is not on the PATH")
     page = edgeyard.report(*files.values(), out=tmp_path / "report.html").read_text()
     (tmp_path / "frame.html").write_text(
@@ -72,10 +72,7 @@ def test_the_page_in_a_browser(files, tmp_path):
         "</iframe>",
         encoding="utf-8-sig",
     )
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --dump-dom"
-    flags += " --disable-background-networking --disable-component-update"
-    flags += " --no-sandbox" * (os.geteuid() == 0)
-    command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "frame.html"]
+    command = [*chromium(tmp_path / "profile"), "--dump-dom", "frame.html"]
     shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", shown.stdout)[1]))
 

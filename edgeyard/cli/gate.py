@@ -107,7 +107,7 @@ def profile(
     """Show time, MACs and parameters by PyTorch module."""
     from edgeyard.benchmarks import documents
     from edgeyard.benchmarks.profile.records import joined
-    from edgeyard.benchmarks.profile.table import columns
+    from edgeyard.benchmarks.profile.table import columns, label
     from edgeyard.cli import tables
 
     documents.require_writable([json], [bundle])
@@ -117,7 +117,10 @@ def profile(
     cells = columns(total)
     print(f"{made.bundle}: {made.method}")
     tables.warn_if_untrained(made.model)
-    rows = ([block.name, *(cell(block) for cell in cells.values())] for block in (*blocks, total))
+    rows = (
+        [label(block, blocks), *(cell(block) for cell in cells.values())]
+        for block in (*blocks, total)
+    )
     tables.print_table(rows, ("Block", *cells), text_columns=1)
     if json:
         made.save(json)

@@ -9,11 +9,11 @@ from edgeyard.errors import InputError, some
 CONDITIONS = ("hardware", "power-mode", "runtime", "threads", "frame-size")
 
 
-def _conditions(side: Side) -> dict[str, str]:
+def _conditions(side: Side, with_device: bool) -> dict[str, str]:
     machine, loaded = side.environment, side.loaded
-    hardware = (machine.hardware or machine.processor, f"{machine.cores} cores", loaded.device)
+    hardware = f"{machine.hardware or machine.processor}, {machine.cores} cores"
     values = (
-        ", ".join(filter(None, hardware)),
+        f"{hardware}, {loaded.device}" if with_device else hardware,
         (machine.power_mode or "none") + (" with pinned clocks" if machine.clocks_pinned else ""),
         loaded.runtime,
         str(loaded.threads or "default"),
@@ -24,7 +24,9 @@ def _conditions(side: Side) -> dict[str, str]:
 
 def require_alike(baseline: Side, candidate: Side, allowed: Collection[str]) -> list[str]:
     """Returns a note on each difference that was allowed."""
-    old, new = _conditions(baseline), _conditions(candidate)
+    # `bench --latency-only` records no device.
+    with_device = bool(baseline.loaded.device and candidate.loaded.device)
+    old, new = _conditions(baseline, with_device), _conditions(candidate, with_device)
     differences = {
         name: f"{name.replace('-', ' ')} (baseline: {old[name]}; candidate: {new[name]})"
         for name in CONDITIONS

@@ -19,10 +19,16 @@ from edgeyard.errors import EdgeyardError, PrerequisiteError
 from edgeyard.runtimes.backend import DeviceFacts, Settings
 from edgeyard.runtimes.runner import Runner
 
-# With the caller's import path, so that no file in the working folder shadows a module.
-_PROGRAM = (
-    f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as w; w.serve(int(sys.argv[1]))"
-)
+# Ctrl-C is for the caller, which then ends it. With the caller's import path, no file in the
+# working folder can shadow a module.
+_PROGRAM = f"""
+import sys
+sys.path[:] = sys.argv[2:]
+import signal
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+from {__name__} import serve
+serve(int(sys.argv[1]))
+"""
 # NumPy's threads would otherwise spin on the cores for a tenth of a second after the probe's check.
 _ENVIRONMENT = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 _CLOSING_S, _STDERR = 30, 2
@@ -98,7 +104,7 @@ class Worker:
 
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
-    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+    with suppress(EOFError, ConnectionError):
         try:
             _answer(connection, *connection.recv())
         except (EdgeyardError, OSError) as error:
@@ -112,12 +118,9 @@ def _answer(
     logging.basicConfig(format="%(message)s")
     logging.getLogger("edgeyard").setLevel(level)
     with Runner(bundle, settings) as runner:
-        trial, backend, task = (
-            Trial(runner, size, time.perf_counter),
-            runner.backend,
-            bundle.manifest.task,
-        )
+        trial = Trial(runner, size, time.perf_counter)
         trial.run_once()
+        backend, task = runner.backend, bundle.manifest.task
         size = (size or task.frame.size) if task else None
         device = device_name(backend.device_facts())
         connection.send(Loaded(backend.description, backend.threads, size, device))

@@ -8,7 +8,7 @@ from edgeyard.benchmarks.documents import PathLike
 from edgeyard.benchmarks.machine import environment
 from edgeyard.benchmarks.profile.attribution import Kernel, module_of, modules_of
 from edgeyard.benchmarks.profile.profilers import MOST_RUNS, PROFILERS, Timed
-from edgeyard.benchmarks.profile.records import Block, Profile, grouped
+from edgeyard.benchmarks.profile.records import NO_MODULE, Block, Profile, grouped
 from edgeyard.benchmarks.profile.stages import STAGE_LIST, StageList
 from edgeyard.bundle import GRAPH, Bundle
 from edgeyard.errors import InputError, PrerequisiteError
@@ -53,7 +53,7 @@ def profile(
         graph_sha256=manifest.files[GRAPH],
         target=manifest.target,
         precision=manifest.precision,
-        modules=tuple(grouped(parts)),
+        modules=tuple(sorted(grouped(parts), key=lambda block: block.name == NO_MODULE)),
         **how,
     )
 

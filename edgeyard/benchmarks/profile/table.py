@@ -1,8 +1,14 @@
 """A profile's blocks as rows of text, for the terminal and the report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from edgeyard.benchmarks.profile.records import Block
+
+
+def label(block: Block, listed: Iterable[Block]) -> str:
+    """A module that stands beside its own children does not include them."""
+    is_split = any(other.name.startswith(f"{block.name}.") for other in listed)
+    return f"{block.name} (own nodes)" if is_split else block.name
 
 
 def columns(total: Block) -> dict[str, Callable[[Block], str]]:
