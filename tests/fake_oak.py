@@ -6,6 +6,7 @@ Messages, output queues, sensor modes and the blob's parser are depthai's own.
 import collections
 import threading
 import time
+from pathlib import Path
 
 import cv2
 import depthai as dai
@@ -25,13 +26,15 @@ class Hardware:
     def __init__(self):
         self.booted, self.pipelines, self.addresses = False, [], []
         self.silent, self.gain, self.platform = False, 1, dai.Platform.RVC2
-        self.while_computing = lambda: None
+        # How many searches miss it now, and how many will after each restart.
+        self.away, self.away_after_closing = 0, 0
         # RGB, as the whole sensor sees it.
         self.scene = np.zeros((96, 128, 3), np.uint8)
 
     def open(self, info=None):
         self.addresses.append(info and (info.deviceId or info.name))
-        if self.booted or self.addresses[-1] not in (None, ID, "10.0.0.7"):
+        self.away -= 1
+        if self.booted or self.away >= 0 or self.addresses[-1] not in (None, ID, "10.0.0.7"):
             raise RuntimeError("No available devices")
         self.booted = True
         return Device(_hardware=self, _info=info or dai.DeviceInfo(ID))
@@ -41,8 +44,14 @@ class Hardware:
 
 
 class Device(StandIn, real=dai.Device):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
     def close(self):
-        self._hardware.booted = False
+        self._hardware.booted, self._hardware.away = False, self._hardware.away_after_closing
 
     def setMaxReconnectionAttempts(self, count):
         pass
@@ -121,8 +130,9 @@ class Output(StandIn, real=dai.Node.Output):
 
 
 class Camera(StandIn, real=dai.node.Camera):
-    def build(self, socket, resolution, fps):
+    def build(self, socket, resolution, fps=None):
         self._mode = resolution
+        return self
 
     def requestOutput(self, size, kind, resize):
         assert resize == dai.ImgResizeMode.STRETCH
@@ -149,7 +159,7 @@ class NeuralNetwork(StandIn, real=dai.node.NeuralNetwork):
         self.input, self.inputs, self.out = Input(), collections.defaultdict(Input), Output()
 
     def setBlobPath(self, path):
-        self._blob, model = dai.OpenVINO.Blob(path), ir.load(path.with_name("model.onnx"))
+        self._blob, model = dai.OpenVINO.Blob(path), ir.load(Path(path).with_name("model.onnx"))
         self._session, self._ports = emulator.session(model), model.graph.inputs
 
     def setNumInferenceThreads(self, count):
@@ -164,7 +174,6 @@ class NeuralNetwork(StandIn, real=dai.node.NeuralNetwork):
             messages = {name: self.inputs[name]._take() for name in ports}
         else:
             messages = dict.fromkeys(ports, self.input._take())
-        hardware.while_computing()
         feeds = {x.name: np.zeros(x.shape.numpy(), x.dtype.numpy()) for x in self._ports}
         for name, message in messages.items():
             if isinstance(message, dai.NNData):
@@ -182,6 +191,12 @@ class Pipeline(StandIn, real=dai.Pipeline):
     def __init__(self, device):
         self._hardware, self._nodes, self._running = device._hardware, [], []
         self._hardware.pipelines.append(self)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
 
     def create(self, kind):
         self._nodes.append({dai.node.Camera: Camera, dai.node.NeuralNetwork: NeuralNetwork}[kind]())

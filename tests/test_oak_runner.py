@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import json
+import re
+from pathlib import Path
 
 import cv2
 import depthai as dai
@@ -89,6 +91,38 @@ def test_run_takes_the_camera_and_a_horizon(ewasr, oak, cli, tmp_path):
     expected = support.run(edgeyard.Bundle.open(ewasr), image=frame, imu=horizon)["mask"]
     assert len(masks) == 2
     assert np.mean(masks[0] == expected) > 0.995
+
+
+def test_ctrl_c_ends_a_cameras_run_and_keeps_its_answers(ewasr, oak, cli, tmp_path, monkeypatch):
+    def two_frames(backend):
+        yield from [oak.scene] * 2
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("edgeyard.runtimes.oak.Oak.frames", two_frames)
+    cv2.imwrite(str(horizon := tmp_path / "horizon.png"), oak.scene)
+    done = cli("run", ewasr, "camera", "-o", tmp_path / "out", "--horizon", horizon)
+    assert (done.status, len(list((tmp_path / "out/masks").iterdir())), oak.booted) == (0, 2, False)
+
+
+def test_camera_timing_waits_for_the_same_device_to_restart(ewasr, oak):
+    oak.away_after_closing = 1
+    with edgeyard.load(ewasr) as runner:
+        feeds = runner.bundle.probe()[0]
+        assert min(runner.backend.time_from_camera(feeds, 1)) > 0
+        assert "logits" in runner.backend.infer(feeds)
+    assert oak.addresses == [None, *[fake_oak.ID] * 6]
+
+
+def test_the_manuals_program_runs(ewasr, oak, monkeypatch):
+    manual = (Path(__file__).parents[1] / "docs/oak.md").read_text()
+    program = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1]
+    oak.scene, horizon = support.scene(64, 96)
+    monkeypatch.chdir(ewasr.parent)
+    program = program.replace("ewasr-oak", ewasr.name).replace("(512, 384)", "(96, 64)")
+    exec(program, names := {"horizon": horizon})
+    with edgeyard.load(ewasr, emulate=True) as runner:
+        expected = runner.backend.infer(runner.prepare({"image": oak.scene, "imu": horizon}))
+    assert support.relative_error(names["logits"], expected["logits"]) < 2e-3
 
 
 def test_bench_follows_the_papers_method_one_bundle_at_a_time(ewasr, bundle, oak, cli, tmp_path):

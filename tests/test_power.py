@@ -97,11 +97,10 @@ def test_bench_follows_a_square_wave(cli, tiny_bundle, root, tmp_path, monkeypat
     current = f"{boards.MONITOR}/curr1_input"
     top = root(boards.ORIN_NANO | {current: 1000})
 
-    def drawing(milliamps, run):
-        return lambda *arguments: root({current: milliamps}) and run(*arguments)
-
-    monkeypatch.setattr(sustained, "flat_out", drawing(2500, sustained.flat_out))
-    monkeypatch.setattr(sustained, "at_rate", drawing(1600, sustained.at_rate))
+    begin, milliamps = sustained._Metered.begin, iter([2500, 1600])
+    monkeypatch.setattr(
+        sustained._Metered, "begin", lambda self: root({current: next(milliamps)}) and begin(self)
+    )
     # It waits for its last line to be taken, so that none is stale however busy this machine is.
     meter = python(
         "import fcntl, termios\nwhile True:\n time.sleep(0.01)\n"
@@ -115,7 +114,7 @@ def test_bench_follows_a_square_wave(cli, tiny_bundle, root, tmp_path, monkeypat
 
     (result,) = Report.load(tmp_path / "r.json").results
     power, paced = result.power, result.fixed_rate.power
-    assert (power.idle_w, power.loaded_w, paced.loaded_w) == pytest.approx((5, 12.5, 8), rel=0.05)
+    assert (power.idle_w, power.loaded_w, paced.loaded_w) == pytest.approx((5, 12.5, 8))
     assert power.joules_per_frame == pytest.approx(power.loaded_w / result.throughput_fps)
     assert result.mept.value == pytest.approx(70 / power.loaded_w)
     assert f"= 70 / {power.loaded_w:.2f} W sustained" in done.out

@@ -124,6 +124,12 @@ def test_eval_takes_its_data_along(boards, cli, tiny_bundle, tmp_path):
     assert (done.status, done.out.startswith("3 samples of my data")) == (0, True), done.err
 
 
+def test_a_profile_comes_back(boards, cli, tiny_bundle, tmp_path):
+    saved = tmp_path / "p.json"
+    done = cli("profile", tiny_bundle().path, "--runs=1", "--json", saved, "--host", "boat1")
+    assert (done.status, "576" in done.out, "576" in saved.read_text()) == (0, True, True)
+
+
 def test_check_brings_its_reports_back_whatever_the_verdict(boards, cli, tiny_bundle, tmp_path):
     stored, reports = tmp_path / "r.json", [tmp_path / "summary.md", tmp_path / "junit.xml"]
     edgeyard.bench(tiny_bundle(), runs=2, latency_only=True).save(stored)
@@ -145,6 +151,15 @@ def test_files_beside_an_input_keep_their_layout(tmp_path):
     (place,) = job.folders.keys() - {"code"}
     assert list(job.folders[place]) == ["frames/a.jpg", "sets/val.yaml"]
     assert job.words[0].on_board(root="/r") == f"--data=/r/{place}/sets/val.yaml"
+
+
+def test_a_bundle_asks_for_its_targets_extra_and_leaves_its_engines(tmp_path):
+    bundle = tiny.bundle(tmp_path / "b", "tensorrt")
+    (bundle.path / "engines").mkdir()
+    (bundle.path / "engines/desktop.engine").touch()
+    job = bench_job(bundle)
+    assert job.extras == {"tensorrt"}
+    assert not any("engines" in name for files in job.folders.values() for name in files)
 
 
 def test_a_job_waits_for_the_one_before(boards, tiny_bundle, caplog, monkeypatch):

@@ -115,7 +115,8 @@ def test_with_tensorrt_present_export_builds_and_runs_the_engine(gpu, tmp_path):
     bundle = edgeyard.export(
         with_recipe_weights(RepBlock()), X, out=tmp_path / "b", target="tensorrt"
     )
-    assert [check.how for check in bundle.manifest.verification.checks] == ["emulated", "executed"]
+    last = bundle.manifest.verification.checks[-1]
+    assert (last.how, last.by.startswith("TensorRT 10.3.0")) == ("executed", True)
     edgeyard.load(bundle, build=False).close()
     assert len(trt.builds) == 1
 

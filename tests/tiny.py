@@ -3,7 +3,7 @@
 import numpy as np
 
 from edgeyard.bundle import GRAPH, seal, write_probe
-from edgeyard.manifest import Manifest, Origin, TensorSpec
+from edgeyard.manifest import Layer, Manifest, Origin, TensorSpec
 
 SHAPE = (1, 4, 6, 6)
 WEIGHT = np.random.RandomState(0).standard_normal((4, 4, 1, 1)).astype(np.float32)
@@ -53,4 +53,8 @@ def bundle(folder, target="onnxruntime", gain=1):
     write_probe(folder, {"x": sample()}, {"y": answer(sample(), gain)})
     x, y = (TensorSpec(name=name, shape=SHAPE, dtype="float32") for name in "xy")
     fields = {"target": target, "precision": "fp32", "opset": 17, "tolerance": 1e-4}
+    fields["layers"] = (
+        Layer(name="conv", op="Conv", macs=576, parameters=16, outputs=("h",)),
+        Layer(name="relu", op="Relu", macs=0, parameters=0, outputs=("y",)),
+    )
     return seal(folder, Manifest(model=Origin(name="tiny"), inputs=(x,), outputs=(y,), **fields))

@@ -126,7 +126,7 @@ class Watch:
             if (millidegrees := sysfs.number(path)) is not None:
                 first = self._start.setdefault(name, millidegrees / 1000)
                 self._peak[name] = max(self._peak.get(name, first), millidegrees / 1000)
-        self._causes.update(name for name, path in self._caps if sysfs.number(path))
+        self._causes.update(name for name, path in self._caps if (sysfs.number(path) or 0) > 0)
 
     @property
     def thermal(self) -> Thermal:

@@ -1,7 +1,7 @@
 """The commands that execute a bundle."""
 
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -67,7 +67,7 @@ def run(
     with Runner(opened, settings, emulate, task) as runner:
         if isinstance(samples, CameraSamples):
             samples.frames = runner.frames()
-        with suppress(*[KeyboardInterrupt] * live):  # which is how a camera's run ends
+        with suppress(KeyboardInterrupt) if live else nullcontext():  # it ends a camera's run
             for _ in tables.progress(apply(runner, samples, out, emulate, mods), samples.count):
                 count += 1
         print(

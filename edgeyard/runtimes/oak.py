@@ -16,7 +16,7 @@ from edgeyard.errors import InputError, PrerequisiteError, VerificationError, gi
 from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings, probe_problem
 from edgeyard.runtimes.oak_camera import add_camera
 
-ANSWER_TIMEOUT_S = 20.0
+ANSWER_TIMEOUT_S, RESTART_S = 20.0, 30.0
 # The camera's image processor keeps 3 of the 16.
 SHAVES, SHAVES_BESIDE_CAMERA = 16, 13
 WARM_UP_ANSWERS = 5
@@ -36,6 +36,7 @@ class Oak(Backend):
         self._types = {name: port.dataType for name, port in ports.items()}
         self._sending, self._receiving = threading.Lock(), threading.Lock()
         self._owned = ExitStack()
+        self._device: Any = None
         self._lost: str | None = None
         self._serve()
 
@@ -48,16 +49,24 @@ class Oak(Backend):
         fits = blob + 2 * sum(each) <= (targets.describe(manifest.target).memory_bytes or 0)
         return 2 if fits and 2 * shaves <= (SHAVES_BESIDE_CAMERA if camera else SHAVES) else 1
 
+    def _open(self) -> Any:
+        # One that we have just closed is away until it has restarted.
+        deadline = time.monotonic() + (0 if self._device is None else RESTART_S)
+        while True:
+            try:
+                return dai.Device(dai.DeviceInfo(self._address)) if self._address else dai.Device()
+            except RuntimeError as error:
+                if time.monotonic() >= deadline:
+                    raise PrerequisiteError(
+                        f"No OAK could be opened ({gist(error)}). `edgeyard doctor` checks the "
+                        "cable and the udev rule; `edgeyard run --emulate` needs no device."
+                    ) from error
+                time.sleep(0.2)
+
     def _boot(self, threads: int) -> tuple[Any, Any]:
         """A pipeline, not yet started, and its network. A device takes one for each boot."""
         self._disconnect()
-        try:
-            device = dai.Device(dai.DeviceInfo(self._address)) if self._address else dai.Device()
-        except RuntimeError as error:
-            raise PrerequisiteError(
-                f"No OAK could be opened ({gist(error)}). `edgeyard doctor` checks the cable and "
-                "the udev rule, and `edgeyard run --emulate` shows the answers without one."
-            ) from error
+        device = self._open()
         self._owned.callback(device.close)
         self._device, self._lost = device, None
         self._address = self._address or device.getDeviceId()
@@ -88,7 +97,7 @@ class Oak(Backend):
             if problem := probe_problem(self, self._bundle):
                 raise VerificationError(
                     f"{self.description} is wrong on the bundle's probe: {problem}. The device "
-                    "computes in FP16; scale the model's values down, or use another target."
+                    "computes in FP16. If you accept this error, export with a larger --tolerance."
                 )
 
     @contextmanager

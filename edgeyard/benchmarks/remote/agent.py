@@ -193,9 +193,9 @@ def serve() -> None:
         job = json.loads(request)
         with board_to_ourselves():
             update(root, job["folders"])
-            python = install(root, [root / "wheels" / name for name in job["folders"]["wheels"]])
+            python = install(root, sorted((root / job["wheels"]).iterdir()))
             command = [str(python), "-m", "edgeyard", *job["words"]]
-            environment = {"PYTHONPATH": str(root / "code"), "PYTHONUTF8": "1", **job["variables"]}
+            environment = {"PYTHONPATH": str(root / "code"), "PYTHONUTF8": "1", **job["env"]}
             status, printed = run(command, environment, Path(scratch))
         say(stdout=printed)
         for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):

@@ -79,13 +79,14 @@ class _Run:
         job, host, hello = self._job, outcome.host, connection.receive()
         root, scratch = hello["board"].pop("root"), hello["scratch"]
         fetched = wheels.wheels_for(wheels.Platform(**hello["board"]), job.extras)
-        folders = job.folders | {"wheels": {path.name: path for path in fetched.glob("*.whl")}}
+        runtime = f"wheels/{fetched.name}"
+        folders = job.folders | {runtime: {path.name: path for path in fetched.glob("*.whl")}}
         listing = {
             name: {place: (self._digest(x), x.stat().st_size) for place, x in files.items()}
             for name, files in folders.items()
         }
         words = [word.on_board(root=root, scratch=scratch) for word in job.words]
-        request = {"folders": listing, "words": words, "variables": self._variables}
+        request = {"folders": listing, "wheels": runtime, "words": words, "env": self._variables}
         connection.write(json.dumps(request).encode() + b"\n")
         by_digest = {self._digest(x): x for files in folders.values() for x in files.values()}
         outputs = {
