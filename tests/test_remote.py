@@ -178,9 +178,9 @@ def test_a_job_waits_for_the_one_before(boards, tiny_bundle, caplog, monkeypatch
 
 
 def test_a_dropped_connection_stops_the_job_and_frees_the_board(boards, tiny_bundle, tmp_path):
-    # The meter's command tells which process is the job, once that is under way.
+    # The meter's command notes the job's process and its own, once the job is under way.
     note = tmp_path / "pid"
-    meter = shlex.join(["sh", "-c", 'echo $PPID > "$0"; echo 5; sleep 600', str(note)])
+    meter = shlex.join(["sh", "-c", 'echo $PPID $$ > "$0"; echo 5; sleep 600', str(note)])
     job = bench_job(tiny_bundle(), "--seconds=3600", "--meter-command", meter)
     (saved := tmp_path / "r.json").write_text("earlier results")
     job.add_output("--json=", saved)
@@ -196,7 +196,7 @@ def test_a_dropped_connection_stops_the_job_and_frees_the_board(boards, tiny_bun
         (outcome,) = running.result()
     assert (outcome.status, "connection dropped" in outcome.problem) == (2, True)
     assert saved.read_text() == "earlier results"
-    eventually(lambda: not Path("/proc", note.read_text().strip()).exists())
+    eventually(lambda: not any(Path("/proc", pid).exists() for pid in note.read_text().split()))
     fcntl.flock(lock, fcntl.LOCK_EX)
     os.close(lock)
 

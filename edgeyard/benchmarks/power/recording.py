@@ -21,13 +21,18 @@ class Recording:
 
     def __init__(self, meter: Meter) -> None:
         self._meter, self._stop = meter, threading.Event()
-        self._thread = threading.Thread(target=self._record, daemon=True)
+        # No daemon, so that even an interrupted exit waits for it to stop the meter's command.
+        self._thread = threading.Thread(target=self._record)
         self.series: list[tuple[float, float]] = []
         self.problem: str | None = None
 
     def __enter__(self) -> "Recording":
         self._began = time.perf_counter()
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:
+            self._stop.set()
+            raise
         return self
 
     def __exit__(self, *exception: object) -> None:
