@@ -20,7 +20,7 @@ class Recording:
     """Reads on a thread of its own inside a `with` block. A meter that fails sets `problem`."""
 
     def __init__(self, meter: Meter) -> None:
-        self._meter, self._stop = meter, threading.Event()
+        self._meter, self._stop, self._stopped = meter, threading.Event(), threading.Event()
         # No daemon, so that even an interrupted exit waits for it to stop the meter's command.
         self._thread = threading.Thread(target=self._record)
         self.series: list[tuple[float, float]] = []
@@ -37,7 +37,7 @@ class Recording:
 
     def __exit__(self, *exception: object) -> None:
         self._stop.set()
-        self._thread.join()
+        self._stopped.wait()  # an interrupted join() would mark the thread as ended
 
     def _record(self) -> None:
         try:
@@ -45,6 +45,8 @@ class Recording:
                 self.series.append((time.perf_counter(), watts))
         except MeterError as error:
             self._fail(str(error))
+        finally:
+            self._stopped.set()
 
     def _fail(self, problem: str) -> None:
         said = f", after it printed '{self._meter.said}'" if self._meter.said else ""
