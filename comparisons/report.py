@@ -17,11 +17,10 @@ from tests.browser import chromium
 BUNDLES = {
     "ewasr-fp32": ("ewasr_resnet18_imu", "fp32"),
     "ewasr-bf16": ("ewasr_resnet18_imu", "bf16"),
-    "ewasr-int8": ("ewasr_resnet18_imu", "int8"),
     "wasr-light-fp32": ("wasr_resnet18_imu", "fp32"),
-    "wasr-light-int8": ("wasr_resnet18_imu", "int8"),
+    "wasr-light-bf16": ("wasr_resnet18_imu", "bf16"),
 }
-PICTURE = "1240,1500"
+PICTURE = "1240,1560"
 
 
 def measure(folder):
@@ -38,7 +37,7 @@ def measure(folder):
     results = {
         "bench": edgeyard.bench(*bundles, threads=1, seconds=3, latency_only=True),
         "eval": edgeyard.evaluate(*bundles, data="synthetic", threads=1),
-        "check": edgeyard.check(bundles[0], bundles[2], threads=1),
+        "check": edgeyard.check(bundles[0], bundles[1], threads=1),
         "profile": edgeyard.profile(bundles[0], threads=1),
     }
     for name, result in results.items():

@@ -234,6 +234,7 @@ def test_a_damaged_bundle_and_a_crash_are_errors_and_not_verdicts(
         ["--max-p99-ms", "nan"],
         ["--min-accuracy", "101%"],
         ["--score", "F1"],
+        ["--score", "water edge (px)", "--min-accuracy", "1%"],
         ["--allow-different", "throttling"],
         ["--json", "old.json"],
         ["--json", "."],

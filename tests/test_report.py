@@ -58,7 +58,7 @@ def files(tmp_path_factory):
     edgeyard.profile(bundle, 1, 2).save(folder / "profile.json")
     edgeyard.check(commits["b"], commits["a"]).save(folder / "check.json")
     store(folder / "odd.json", report, ms=200, bundle=ODD_NAME, **odd)
-    worse = odd | {"name": ODD_NAME, "scores": {"mIoU": 0.7}, "emulated": True}
+    worse = odd | {"name": ODD_NAME, "scores": {"mIoU": 0.7, "edge (px)": 3.5}, "emulated": True}
     store_scores(folder / "eval.json", report, {}, worse, data="synthetic scenes")
     return {path.stem: path for path in sorted(folder.glob("*.json"))}
 
@@ -100,6 +100,8 @@ def test_the_page_in_a_browser(files, tmp_path):
         ("odd", "No accuracy against latency"),
         ("a", "No trend"),
         ("eval", "fp32, emulated"),
+        ("eval", "<td>3.50</td>"),
+        ("eval", "<td>70.00%</td>"),
         ("profile", "head.fuse.conv"),
         ("check", "(inference)"),
     ],

@@ -100,7 +100,7 @@ def rounds(verdict: Verdict) -> Plot:
     changes = [_percent(new / old) for old, new in pairs if old]
     margin = 100 * verdict.margin
     x = Axis.spanning("Change in latency, %", [*changes, -margin / 2, margin])
-    plot = Plot("Rounds", x, Axis("", 0, 1), (540, 120), left=24)
+    plot = Plot("Rounds", x, Axis("", 0, 1), (420, 110), left=24)
     if verdict.interval:
         low, high = map(_percent, verdict.interval)
         plot.line([(low, 0.2), (low, 0.8), (high, 0.8), (high, 0.2)], f"band {verdict.latency}")

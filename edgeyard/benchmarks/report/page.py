@@ -7,6 +7,7 @@ import jinja2
 import edgeyard
 from edgeyard.benchmarks import documents
 from edgeyard.benchmarks.gate import wording
+from edgeyard.benchmarks.gate.limits import is_fraction
 from edgeyard.benchmarks.profile.records import Block, Profile
 from edgeyard.benchmarks.profile.table import columns
 from edgeyard.benchmarks.report import charts
@@ -36,6 +37,7 @@ def _as_page(results: Results) -> str:
         lstrip_blocks=True,
     )
     templates.globals |= {"charts": charts, "wording": wording, "columns": columns, "parts": _parts}
+    templates.filters["as_score"] = _as_score
     run_series, verdict_series = results.run_series, results.verdict_series
     trends = [charts.latency_trend(x, index) for index, x in enumerate(run_series) if len(x) > 1]
     return templates.get_template("page.html").render(
@@ -48,6 +50,10 @@ def _as_page(results: Results) -> str:
         profiles=results.latest_profiles,
         trends=trends + [charts.verdict_trend(x) for x in verdict_series if len(x) > 1],
     )
+
+
+def _as_score(value: float, name: str) -> str:
+    return f"{value:.2%}" if is_fraction(name) else f"{value:.2f}"
 
 
 def _parts(profile: Profile, block: Block) -> list[Block]:
