@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from edgeyard.benchmarks.results import environment
+from edgeyard.benchmarks.machine import environment
 from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.runtimes.open_vino import import_openvino
 

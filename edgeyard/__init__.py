@@ -4,7 +4,13 @@ import importlib
 import os
 from typing import Any
 
-from edgeyard.errors import EdgeyardError, InputError, VerificationError, needs_extra
+from edgeyard.errors import (
+    EdgeyardError,
+    InconclusiveError,
+    InputError,
+    VerificationError,
+    needs_extra,
+)
 
 __version__ = "0.1.0"
 
@@ -18,20 +24,25 @@ _LAZY = {
     "Bundle": "edgeyard.bundle",
     "Runner": "edgeyard.runtimes.runner",
     "bench": "edgeyard.benchmarks.timing",
+    "check": "edgeyard.benchmarks.gate.check",
     "create_model": "edgeyard.models.catalog",
-    "export": "edgeyard.exporters.pipeline",
+    "evaluate": "edgeyard.benchmarks.accuracy",
+    "export": "edgeyard.exporters.entry",
     "fold": "edgeyard.passes.folding",
     "horizon_mask": "edgeyard.tasks.horizon",
     "load": "edgeyard.runtimes.runner",
+    "profile": "edgeyard.benchmarks.profile.blocks",
+    "report": "edgeyard.benchmarks.report.page",
+    "train": "edgeyard.training.loop",
 }
 
-__all__ = ["EdgeyardError", "InputError", "VerificationError", *_LAZY]
+__all__ = ["EdgeyardError", "InconclusiveError", "InputError", "VerificationError", *_LAZY]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'edgeyard' has no attribute {name!r}")
-    with needs_extra("export"):
+    with needs_extra("train" if name == "train" else "export"):
         return getattr(importlib.import_module(_LAZY[name]), name)
 
 

@@ -24,6 +24,8 @@ TOKENIZER = "tokenizer.json"
 PROBE = "probe.npz"
 BLOB = "model.blob"
 NN_ARCHIVE = "model.tar"
+CALIBRATION_CACHE = "calibration.cache"
+DLA_GRAPH = "dla.onnx"
 ENGINES = "engines"
 
 Tensors = Mapping[str, np.ndarray]

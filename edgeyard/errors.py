@@ -28,6 +28,12 @@ class VerificationError(EdgeyardError):
     exit_status = 1
 
 
+class InconclusiveError(EdgeyardError):
+    """There is too little evidence to say."""
+
+    exit_status = 3
+
+
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Turn a failed import into advice on which extra to install."""

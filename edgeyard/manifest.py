@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 UNTRAINED = "UNTRAINED: random weights, so the answers mean nothing"
 
 Fit = Literal["stretch", "letterbox", "crop"]
-Interpolation = Literal["nearest", "linear", "area", "pillow-bilinear", "pillow-bicubic"]
+Interpolation = Literal["nearest", "linear", "area", "quick", "pillow-bilinear", "pillow-bicubic"]
 ImageLayout = Literal["rgb-interleaved", "bgr-planar"]
 Side = Annotated[int, Field(gt=0, le=4096)]
 # A plain name, so that a manifest cannot point outside its folder.
@@ -39,20 +39,27 @@ class FrameSpec(Record):
     fit: Fit = "stretch"
     interpolation: Interpolation = "area"
     crop_fraction: float = Field(default=1.0, gt=0, le=2)
-    # Of RGB scaled to 0..1. The graph applies them, so the host sends uint8.
+    # The grey of a letterbox's bars.
+    bars: int = Field(default=0, ge=0, le=255)
+    # In the model's colour order, of values scaled to 0..1.
+    # The graph applies them, so the host sends uint8.
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    # The order of the channels that the source model takes. Callers always give RGB.
+    colour: Literal["rgb", "bgr"] = "rgb"
     layout: ImageLayout = "rgb-interleaved"
 
 
 class TaskSpec(Record):
-    kind: Literal["segmentation", "classification", "grounding"]
+    kind: Literal["segmentation", "classification", "grounding", "detection"]
     frame: FrameSpec
     classes: tuple[str, ...] = ()
     horizon: bool = False
     radar: bool = False
     # The length of a prompt, with its two markers. Zero for a model that takes none.
     tokens: int = Field(default=0, ge=0, le=512)
+    # Detection: whether a row holds an object's confidence before its classes', as YOLOv5's does.
+    objectness: bool = False
     min_score: float = Field(default=0.3, gt=0, lt=1)
 
 
@@ -78,6 +85,16 @@ class GraphSize(Record):
     parameters: int
 
 
+class Layer(Record):
+    """One node of the per-frame graph, for tools that cannot read ONNX."""
+
+    name: str
+    op: str
+    macs: int
+    parameters: int
+    outputs: tuple[str, ...]
+
+
 class PassRecord(Record):
     name: str
     rewrites: int
@@ -99,13 +116,43 @@ class Check(Record):
     how: Literal["executed", "emulated"]
     by: str
     samples: int
-    limit: float
+    # None where the budget bounds the answers instead.
+    limit: float | None
     errors: dict[str, float]
+
+
+class Accuracy(Record):
+    """What a reduced precision cost, on samples that calibration did not see."""
+
+    data: str
+    against: Literal["labels", "FP32"]
+    frames: int
+    objects: int
+    # How far each score fell, and the limits, as fractions. None is no limit.
+    drops: dict[str, float]
+    objects_lost: int
+    max_drop: float | None
+    max_lost: float | None
+
+
+class Attempt(Record):
+    """One graph that the search for a precision tried."""
+
+    precision: str
+    # Layers left in a higher precision, and the share of all MACs that is not.
+    kept: int
+    reduced_share: float
+    # Measured on the target. Where it was not at hand, the cost model's figure, with FP32 as 1.
+    milliseconds: float | None = None
+    estimated_cost: float | None = None
+    accuracy: Accuracy | None = None
+    outcome: str
 
 
 class Verification(Record):
     checks: tuple[Check, ...]
     user_samples: int = 0
+    accuracy: Accuracy | None = None
     compiled: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()
 
@@ -116,6 +163,13 @@ class Manifest(Record):
     model: Origin
     target: str
     precision: str
+    # What the layers that are not in INT8 compute in.
+    floats: Literal["fp32", "fp16", "bf16"] = "fp32"
+    # The layers that the budget kept in a higher precision.
+    kept_layers: tuple[str, ...] = ()
+    # Changes that are not exact, which the budget allowed.
+    approximations: tuple[str, ...] = ()
+    attempts: tuple[Attempt, ...] = ()
     opset: int
     # The largest relative L2 error allowed, at export and of every engine built later.
     tolerance: float
@@ -128,6 +182,7 @@ class Manifest(Record):
     static_outputs: tuple[str, ...] = ()
     task: TaskSpec | None = None
     target_facts: dict[str, int | str] = {}
+    layers: tuple[Layer, ...] = ()
     passes: tuple[PassRecord, ...] = ()
     near_misses: tuple[NearMiss, ...] = ()
     verification: Verification = Verification(checks=())

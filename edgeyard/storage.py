@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-COMPILED_MODELS_KEPT = 8
+RECENT_KEPT = 8
 
 
 def sha256(path: Path) -> str:
@@ -34,18 +34,18 @@ def cache_dir(*parts: str) -> Path:
     return folder
 
 
-def compiled_model_dir(*key: object) -> Path | None:
-    """A cache folder for one compiled model, or None where the cache cannot be written.
+def recent_dir(kind: str, *key: object) -> Path | None:
+    """A cache folder for one compiled model or one bundle, or None if none can be written.
 
     Each holds a copy of the weights, so only the most recently used are kept.
     """
     try:
-        folder = cache_dir("compiled", short_hash(*key))
+        folder = cache_dir(kind, short_hash(*key))
         os.utime(folder)
         by_age = sorted(folder.parent.iterdir(), key=lambda entry: entry.stat().st_mtime)
     except OSError:
         return None
-    for stale in by_age[:-COMPILED_MODELS_KEPT]:
+    for stale in by_age[:-RECENT_KEPT]:
         shutil.rmtree(stale, ignore_errors=True)
     return folder
 

@@ -12,6 +12,21 @@ def _words(text: str) -> frozenset[str]:
 
 
 @dataclass(frozen=True)
+class Int8Rules:
+    """Where Q/DQ goes. Weights are always signed, with a scale for each output channel."""
+
+    # The type and zero point of an activation that can be negative, and of one that cannot.
+    signed: tuple[str, int] = ("int8", 0)
+    never_negative: tuple[str, int] = ("uint8", 0)
+    # Whether a layer runs in INT8 only if its result is quantised too.
+    quantised_results: bool = False
+    # What the rest of the graph may compute in. The first is the default.
+    floats: tuple[str, ...] = ("fp32",)
+    # Whether it also needs a calibration cache, and a graph without Q/DQ to go with it.
+    cache: bool = False
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     opset: int
@@ -19,6 +34,7 @@ class Target:
     precisions: tuple[str, ...]
     # Whether the exporting machine can execute it. If not, the emulator verifies it.
     on_host: bool
+    int8: Int8Rules = Int8Rules()
     image_layout: ImageLayout = "rgb-interleaved"
     # Standard operators that it lacks, or only some uses of: see `passes.support.features`.
     lacks: frozenset[str] = frozenset()
@@ -64,8 +80,9 @@ TARGETS = {
         Target(
             "onnxruntime",
             opset=20,
-            precisions=("fp32",),
+            precisions=("fp32", "int8"),
             on_host=True,
+            int8=Int8Rules(signed=("uint8", 128), quantised_results=True),
             # Its releases for Python 3.10 have no DeformConv.
             lacks=_words("DeformConv"),
             domains=_words("ai.onnx.ml com.microsoft"),
@@ -73,15 +90,17 @@ TARGETS = {
         Target(
             "openvino",
             opset=20,
-            precisions=("fp32",),
+            precisions=("fp32", "bf16", "int8"),
             on_host=True,
+            int8=Int8Rules(floats=("fp32", "bf16")),
             lacks=_words("Det Resize:antialias GridSample:5-D"),
         ),
         Target(
             "tensorrt",
             opset=JETPACK_OPSETS["6.0"],
-            precisions=("fp16", "fp32"),
+            precisions=("fp16", "fp32", "int8"),
             on_host=False,
+            int8=Int8Rules(never_negative=("int8", 0), floats=("fp16",), cache=True),
             lacks=_NO_TENSORRT_HAS | _CAME_AFTER_8_6,
             options={"jetpack": "6.0"},
         ),

@@ -47,7 +47,8 @@ def test_depthai_reads_the_blob_and_the_archive(ewasr_bundle):
     assert archive.getInputSize() == (96, 64)
     assert archive.getConfig().model.inputs[0].preprocessing.daiType == "BGR888p"
     assert onnx.load(bundle.path / "model.onnx").opset_import[0].version == 13
-    assert [check.how for check in bundle.manifest.verification.checks] == ["emulated", "executed"]
+    hows = [check.how for check in bundle.manifest.verification.checks]
+    assert hows == ["emulated", "executed", "executed"]
 
 
 def test_the_profile_places_every_stage_and_claims_no_times(cli, ewasr_bundle):

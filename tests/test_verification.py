@@ -89,11 +89,14 @@ def overflowing():
 
 
 @pytest.mark.parametrize("target", ["tensorrt", "oak"])
-def test_fp16_overflow_names_the_layer(target, tmp_path):
-    with pytest.raises(
-        edgeyard.VerificationError, match=r"square/Pow\w+, which is not finite in FP16"
-    ):
-        edgeyard.export(overflowing(), X, out=tmp_path / "b", target=target)
+def test_fp16_overflow_is_mended(target, tmp_path):
+    support.assert_exports(overflowing(), X.numpy(), tmp_path / "b", target)
+
+
+def test_lost_digits_name_the_layer(tmp_path):
+    model = Lambda(lambda m, x: m.back((x + 3000).abs() - 3000), back=nn.Linear(8, 8))
+    with pytest.raises(edgeyard.VerificationError, match=r"first diverged at back/\w+, whose"):
+        edgeyard.export(model, torch.randn(2, 8), out=tmp_path / "b", target="oak")
 
 
 def test_the_users_data_is_verified_and_not_stored(tmp_path):
@@ -109,8 +112,7 @@ def test_the_users_data_is_verified_and_not_stored(tmp_path):
     ).any()
 
     np.save(data / "1_bright.npy", 300 * abs(normal(2, 8)))
-    with pytest.raises(edgeyard.VerificationError, match="'1_bright'"):
-        edgeyard.export(model, **options)
+    assert edgeyard.export(model, **options).manifest.fp32_nodes
 
 
 def test_the_emulator_rounds_after_every_operator(tmp_path):

@@ -1,5 +1,7 @@
 """Converting a graph to FP16. Its inputs and outputs keep their types."""
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -14,10 +16,11 @@ _HALF_TYPE = "tensor(float16)"
 _GRID_ARITHMETIC = frozenset({"Add", "Concat", "Div", "Mul", "Reshape", "Sub", "Transpose"})
 
 
-def to_half(target: Target) -> Pass:
+def to_half(target: Target, in_fp32: Collection[str] = ()) -> Pass:
     def run(model: ir.Model) -> Outcome:
         graph = model.graph
         kept = _needing_fp32(graph) if "fp32" in target.precisions else set()
+        kept |= {node for node in graph if node.name in in_fp32}
         floats = {value for value in graph.outputs if value.dtype == FLOAT}
         converter = _Converter(graph, target.smallest_guard)
         for node in list(graph):

@@ -10,6 +10,20 @@ import typer
 
 from edgeyard.errors import InputError
 
+
+def option(help: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+Settings = Annotated[
+    list[str] | None, option("A model option. Repeatable.", "OPTION=VALUE", "--set")
+]
+Size = Annotated[str | None, option("The network's input size.", "HxW")]
+Classes = Annotated[str | None, option("Class names: a,b,c or a file of one a line.", "NAMES")]
+Tokenizer = Annotated[
+    Path | None, option("Grounding: a tokenizer.json. Default: BERT's, from the hub.", "FILE")
+]
+Split = Annotated[str | None, option("One of the data set's own, like val or testA.", "NAME")]
 BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder made by export.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: every core.")]
 Horizon = Annotated[

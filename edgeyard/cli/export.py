@@ -7,11 +7,8 @@ import typer
 
 import edgeyard
 from edgeyard.cli import arguments
+from edgeyard.cli.arguments import option
 from edgeyard.errors import InputError
-
-
-def _option(help: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
 
 
 def export(
@@ -23,99 +20,112 @@ def export(
             "file, or a checkpoint that records its model.",
         ),
     ],
-    out: Annotated[Path, _option("The bundle to write.", "BUNDLE", "-o", "--out")],
+    out: Annotated[Path, option("The bundle to write.", "BUNDLE", "-o", "--out")],
     target: Annotated[
-        str, _option("onnxruntime (default), openvino, tensorrt or oak.", "T")
+        str, option("onnxruntime (default), openvino, tensorrt or oak.", "T")
     ] = "onnxruntime",
     precision: Annotated[
-        str | None, _option("fp32 or fp16. Default: fp32 on CPUs, else fp16.", "P")
+        str | None, option("fp32, fp16, bf16, int8 or auto. Default: fp32 on CPUs, else fp16.", "P")
     ] = None,
     weights: Annotated[
         str | None,
-        _option(
+        option(
             "A checkpoint; 'published' for the authors'; 'own' if the callable loads them.",
             "FILE|URL",
         ),
     ] = None,
     untrained: Annotated[
-        bool, _option("Export random weights, marked as such.", None, "--untrained")
+        bool, option("Export random weights, marked as such.", None, "--untrained")
     ] = False,
     ema: Annotated[
-        bool, _option("Take EMA weights where the checkpoint has them (default).")
+        bool, option("Take EMA weights where the checkpoint has them (default).")
     ] = True,
     weights_key: Annotated[
-        str | None, _option("Which of a checkpoint's several models.", "KEY")
+        str | None, option("Which of a checkpoint's several models.", "KEY")
     ] = None,
-    settings: Annotated[
-        list[str] | None, _option("A model option. Repeatable.", "OPTION=VALUE", "--set")
-    ] = None,
+    settings: arguments.Settings = None,
     inputs: Annotated[
         list[str] | None,
-        _option(
+        option(
             "An input of your own model, as x:1x3x224x224 or ids:1x50:int64. Repeatable.",
             "NAME:SHAPE",
             "--input",
         ),
     ] = None,
     outputs: Annotated[
-        list[str] | None, _option("Keep only this output. Repeatable.", "NAME", "--output")
+        list[str] | None, option("Keep only this output. Repeatable.", "NAME", "--output")
     ] = None,
     static_inputs: Annotated[
         list[str] | None,
-        _option(
+        option(
             "An input that seldom changes: compute from it once. Repeatable.",
             "NAME",
             "--static-input",
         ),
     ] = None,
-    tokenizer: Annotated[
-        Path | None, _option("Grounding: a tokenizer.json. Default: BERT's, from the hub.", "FILE")
-    ] = None,
+    tokenizer: arguments.Tokenizer = None,
     min_score: Annotated[
-        float | None, _option("Grounding: the least score of a box. Default: 0.3.", "X")
+        float | None, option("The least score of a box. Default: 0.3.", "X")
     ] = None,
-    size: Annotated[str | None, _option("The network's input size.", "HxW")] = None,
+    task: Annotated[
+        str | None,
+        option("Make your own model take frames: segmentation, classification or detection.", "T"),
+    ] = None,
+    colour: Annotated[
+        str | None, option("The order it trained on: rgb (default), bgr.", "C")
+    ] = None,
+    size: arguments.Size = None,
     mean: Annotated[
-        str | None, _option("The training mean, of RGB scaled to 0..1.", "R,G,B")
+        str | None, option("The training mean, of values scaled to 0..1.", "A,B,C")
     ] = None,
-    std: Annotated[str | None, _option("The training deviation, likewise.", "R,G,B")] = None,
-    classes: Annotated[
-        str | None, _option("Class names: a,b,c or a file of one a line.", "NAMES")
-    ] = None,
-    fit: Annotated[str | None, _option("stretch, letterbox or crop.", "HOW")] = None,
+    std: Annotated[str | None, option("The training deviation, likewise.", "A,B,C")] = None,
+    classes: arguments.Classes = None,
+    fit: Annotated[str | None, option("stretch, letterbox or crop.", "HOW")] = None,
     interpolation: Annotated[
-        str | None, _option("nearest, linear, area, pillow-bilinear or pillow-bicubic.", "HOW")
+        str | None,
+        option("nearest, linear, area, quick, pillow-bilinear or pillow-bicubic.", "HOW"),
     ] = None,
     data: Annotated[
-        Path | None, _option("Your frames or .npz samples, to verify on.", "DIR")
+        Path | None,
+        option("Your frames, data set or .npz samples, to verify and calibrate on.", "DIR"),
     ] = None,
+    eval_data: Annotated[
+        Path | None, option("To test the budget on. Default: half of --data.", "DIR")
+    ] = None,
+    max_drop: Annotated[
+        str | None,
+        option("Points of score to give up. Default: 1, or 5% of error with no task.", "X|none"),
+    ] = None,
+    max_lost: Annotated[
+        str | None, option("The share of objects that may be lost. Default: 1%.", "X")
+    ] = None,
+    float_share: Annotated[
+        str, option("int8: keep the most sensitive layers, up to this share of the MACs.", "X%")
+    ] = "0",
     prompt: arguments.Prompt = None,
     radar: arguments.Radar = None,
     horizon: arguments.Horizon = None,
     intrinsics: arguments.IntrinsicsText = None,
-    verify_samples: Annotated[
-        int, _option("How many of them, evenly spread. Default: 8.", "N")
-    ] = 8,
+    verify_samples: Annotated[int, option("How many of them, evenly spread. Default: 8.", "N")] = 8,
     tolerance: Annotated[
         float | None,
-        _option("Relative L2 error allowed. Default: 1e-4 in fp32, 1e-2 in fp16.", "X"),
+        option("Relative L2 error allowed. Default: 1e-4 in fp32, else the budget's.", "X"),
     ] = None,
-    jetpack: Annotated[
-        str | None, _option("tensorrt: 6.0 (default), 6.1, 6.2 or 7.2.", "V")
-    ] = None,
-    shaves: Annotated[int | None, _option("oak: SHAVE cores. Default: 6.", "N")] = None,
+    jetpack: Annotated[str | None, option("tensorrt: 6.0 (default), 6.1, 6.2 or 7.2.", "V")] = None,
+    shaves: Annotated[int | None, option("oak: SHAVE cores. Default: 6.", "N")] = None,
     compiler: Annotated[
         str | None,
-        _option("oak: offline (default), or blobconverter, which uploads the model.", "NAME"),
+        option("oak: offline (default), or blobconverter, which uploads the model.", "NAME"),
     ] = None,
     compiler_url: Annotated[
-        str | None, _option("oak: your own blobconverter server.", "URL")
+        str | None, option("oak: your own blobconverter server.", "URL")
     ] = None,
     timeout: Annotated[
-        int | None, _option("oak: the compiler's time limit. Default: 900.", "SECONDS")
+        int | None, option("oak: the compiler's time limit. Default: 900.", "SECONDS")
     ] = None,
+    cache: Annotated[bool, option("Reuse the bundle of an unchanged export (default).")] = True,
     explain: Annotated[
-        bool, _option("List each fold that nearly applied, and why not.", None, "--explain")
+        bool, option("List each fold that nearly applied, and why not.", None, "--explain")
     ] = False,
 ) -> None:
     """Fold, verify and compile a model into a bundle.
@@ -145,9 +155,15 @@ def export(
         ema=ema,
         untrained=untrained,
         outputs=outputs or (),
+        task=task,
+        colour=colour,
         fit=fit,
         interpolation=interpolation,
         data=data,
+        eval_data=eval_data,
+        max_drop=max_drop,
+        max_lost=max_lost,
+        float_share=float_share,
         prompt=prompt,
         radar=radar,
         horizon=horizon,
@@ -161,6 +177,7 @@ def export(
         compiler=compiler,
         compiler_url=compiler_url,
         timeout=timeout,
+        cache=cache,
         **options,
     )
     tables.print_bundle(bundle, explain)
@@ -174,3 +191,6 @@ def _input(text: str) -> tuple[str, tuple[Any, ...]]:
     if not name:
         raise InputError(f"--input takes NAME:SHAPE, like x:1x3x224x224, not '{text}'.")
     return name, (*arguments.shape(last), *dtype)
+
+
+COMMANDS = {"export": export}

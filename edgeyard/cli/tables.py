@@ -11,10 +11,9 @@ from rich.progress import track
 from rich.table import Table
 
 from edgeyard.errors import some
-from edgeyard.manifest import UNTRAINED, Manifest, Origin, PassRecord
+from edgeyard.manifest import UNTRAINED, Accuracy, Attempt, Manifest, Origin, PassRecord
 
 if TYPE_CHECKING:
-    from edgeyard.benchmarks.results import Report
     from edgeyard.bundle import Bundle
     from edgeyard.models.builtins import Builtin
 
@@ -22,7 +21,7 @@ Item = TypeVar("Item")
 _PROGRESS_LINE_S = 5
 
 
-def _print_table(
+def print_table(
     rows: Iterable[Sequence[str]], header: Sequence[str] = (), text_columns: int = 99
 ) -> None:
     table = Table(box=None, pad_edge=False, show_header=bool(header))
@@ -49,7 +48,7 @@ def progress(items: Iterable[Item], total: int) -> Iterator[Item]:
     for done, item in enumerate(items, 1):
         yield item
         if time.monotonic() - last > _PROGRESS_LINE_S:
-            logging.getLogger("edgeyard").info("%d of %d", done, total)
+            logging.getLogger("edgeyard").info("%d%s", done, f" of {total}" if total else "")
             last = time.monotonic()
 
 
@@ -69,22 +68,26 @@ def print_models(builtins: Mapping[str, "Builtin"]) -> None:
         )
         for name, model in builtins.items()
     ]
-    _print_table(rows, ("Name", "Network", "Task", "Size", "--weights published"))
+    print_table(rows, ("Name", "Network", "Task", "Size", "--weights published"))
     print("\nAlso: timm/NAME, FILE.py:callable, package.module:callable, FILE.onnx")
 
 
 def print_bundle(bundle: "Bundle", explain: bool) -> None:
     manifest = bundle.manifest
-    _print_table([("Bundle", str(bundle.path)), *_model_rows(manifest), *_target_rows(manifest)])
+    print_table([("Bundle", str(bundle.path)), *_model_rows(manifest), *_target_rows(manifest)])
     if manifest.passes:
         print()
         header = ("Pass", "Rewrites", "Nodes", "MACs", "Parameters")
-        _print_table(map(_pass_row, manifest.passes), header, text_columns=1)
+        print_table(map(_pass_row, manifest.passes), header, text_columns=1)
     if explain:
         print()
         _print_near_misses(manifest)
+    if len(manifest.attempts) > 1:
+        print()
+        columns = ("Tried", "Layers kept", "MACs reduced", "Time", "Cost in accuracy", "Outcome")
+        print_table(map(_attempt_row, manifest.attempts), columns)
     print()
-    _print_table(_verification_rows(manifest))
+    print_table(_verification_rows(manifest))
 
 
 def _size(size: Sequence[int]) -> str:
@@ -117,7 +120,13 @@ def _model_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def _target_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
-    yield "Target", f"{manifest.target}, {manifest.precision}, opset {manifest.opset}"
+    rest = f" (the rest in {manifest.floats})" if manifest.precision == "int8" else ""
+    precision = manifest.precision + rest
+    yield "Target", f"{manifest.target}, {precision}, opset {manifest.opset}"
+    if manifest.approximations:
+        yield "Within the budget", some(manifest.approximations)
+    if manifest.kept_layers:
+        yield "Kept more precise", some(manifest.kept_layers)
     yield "Graph inputs", some(manifest.inputs, 9)
     if manifest.static_inputs:
         yield "Computed once for", some(manifest.static_inputs, 9)
@@ -150,6 +159,22 @@ def _pass_row(record: PassRecord) -> tuple[str, ...]:
     )
 
 
+def _cost(accuracy: Accuracy) -> str:
+    from edgeyard.verification.budget import describe_drop
+
+    drops = [describe_drop(name, drop) for name, drop in accuracy.drops.items()]
+    return ", ".join(drops + [f"{accuracy.objects_lost} lost"] * bool(accuracy.objects))
+
+
+def _attempt_row(attempt: Attempt) -> tuple[str, ...]:
+    time = f"{attempt.milliseconds:.2f} ms" if attempt.milliseconds else "-"
+    if attempt.estimated_cost:
+        time = f"not measured; cost model {attempt.estimated_cost:.2f} of FP32"
+    cost = _cost(attempt.accuracy) if attempt.accuracy else "-"
+    share = f"{attempt.reduced_share:.0%}"
+    return attempt.precision, str(attempt.kept), share, time, cost, attempt.outcome
+
+
 def _print_near_misses(manifest: Manifest) -> None:
     modules: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for miss in manifest.near_misses:
@@ -164,33 +189,14 @@ def _verification_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     for check in verification.checks:
         errors = some((f"{name} {error:.1e}" for name, error in check.errors.items()), 9)
         samples = "the probe" + (f" and {check.samples - 1} of yours" if check.samples > 1 else "")
-        yield (
-            check.how.capitalize(),
-            f"by {check.by} on {samples}: error {errors} (limit {check.limit:.0e})",
-        )
+        limit = f"limit {check.limit:.2g}" if check.limit else "no limit on the tensors"
+        yield check.how.capitalize(), f"by {check.by} on {samples}: error {errors} ({limit})"
+    if found := verification.accuracy:
+        objects = f" with {found.objects} objects" if found.objects else ""
+        tested = f"{found.frames} held-out samples of {found.data}{objects}"
+        limit = "lifted" if found.max_drop is None else f"{100 * found.max_drop:g}"
+        yield "Accuracy", f"{_cost(found)} against {found.against}, on {tested} (budget {limit})"
     for note in verification.compiled:
         yield "Compiled", note
-    yield "Not checked", "; ".join(verification.not_checked)
-
-
-def print_report(report: "Report") -> None:
-    from edgeyard.benchmarks.results import STATIC
-
-    for result in report.results:
-        threads = f", {result.threads} threads" if result.threads else ""
-        frames = f"{_size(result.frame_size)} frames" if result.frame_size else "runs"
-        count = len(result.samples_ms["inference"])
-        print(f"{result.bundle}: {result.runtime}, {result.precision}{threads}, {count} {frames}")
-        warn_if_untrained(result.model)
-        rows = [
-            (stage, *(f"{ms:.3f}" for ms in (latency.p50, latency.p90, latency.p99)))
-            for stage, latency in result.latency_ms.items()
-            if stage != STATIC
-        ]
-        _print_table(rows, ("Stage", "p50 ms", "p90 ms", "p99 ms"), text_columns=1)
-        few = " (with under 100 samples, p99 is about the slowest one)" if count < 100 else ""
-        print(f"{result.fps:.1f} FPS{few}")
-        if static := result.latency_ms.get(STATIC):
-            what = "prompt" if result.frame_size else "static input"
-            print(f"A new {what} adds {static.p50:.3f} ms (p50), once")
-        print()
+    if verification.not_checked:
+        yield "Not checked", "; ".join(verification.not_checked)

@@ -8,7 +8,7 @@ from edgeyard.bundle import Tensors
 from edgeyard.exporters.source import Source
 from edgeyard.manifest import TensorSpec
 from edgeyard.tasks.base import FrameTask, Inputs, Task, TensorTask
-from edgeyard.tasks.samples import Extras, Samples
+from edgeyard.tasks.samples import Extras, Samples, spread
 from edgeyard.verification.compare import Case, is_finite
 
 PROBE_NAME = "the generated probe"
@@ -29,8 +29,9 @@ def gather_cases(source: Source, data: Path | None, extras: Extras, most: int) -
     def case(name: str, inputs: Inputs) -> Case:
         return Case(name, task.prepare(inputs), source.evaluate(task.source_inputs(inputs)))
 
-    samples = Samples(data, task, extras).spread(most) if data else ()
-    users = [case(f"'{name}'", inputs) for name, inputs in samples]
+    samples = Samples(data, task, extras, "calibrate") if data else None
+    picked = samples.read(spread(range(samples.count), most)) if samples else ()
+    users = [case(f"'{sample.name}'", sample.inputs) for sample in picked]
     if source.examples_are_real:
         users.insert(0, case("the example inputs", source.examples))
     if isinstance(task, FrameTask):

@@ -58,6 +58,8 @@ def _examples(graph: ir.Graph, request: Request) -> dict[str, np.ndarray]:
             zip(names, given if isinstance(given, tuple | list) else [given], strict=False)
         )
     shapes = {spec.name: spec.shape for spec in request.inputs}
+    if request.task and "size" in request.frame:
+        shapes[names[0]] = request.image_shape()
     if unknown := {*shapes, *(given or ())} - set(names):
         raise InputError(f"The graph has no input {some(unknown)}. It has {some(names, 9)}.")
     examples = {}

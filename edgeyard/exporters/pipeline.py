@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from edgeyard import bundle as bundles
@@ -13,8 +14,10 @@ from edgeyard import targets
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, VerificationError, needs_extra, some
 from edgeyard.exporters.cases import gather_cases
-from edgeyard.exporters.compiling import Job, compile_step
+from edgeyard.exporters.compiling import Compiled, Job, compile_step
 from edgeyard.exporters.onnx_source import onnx_source
+from edgeyard.exporters.own_task import with_task
+from edgeyard.exporters.precision import Wish, set_precision
 from edgeyard.exporters.rewriting import Recipe, Rewriting, blame, keep_outputs
 from edgeyard.exporters.source import Request, Source
 from edgeyard.exporters.staging import stage
@@ -22,106 +25,105 @@ from edgeyard.manifest import Check, TensorSpec, Verification
 from edgeyard.runtimes.agreement import LIMITS
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.runner import open_backend
+from edgeyard.targets import Target
 from edgeyard.tasks.samples import Extras
+from edgeyard.verification.budget import Budget, percent
 from edgeyard.verification.compare import Case, Mismatch, compare
 
 log = logging.getLogger("edgeyard")
 PathLike = str | os.PathLike[str]
 
 
-def export(
-    model: Any,
-    example_inputs: Any = None,
-    *,
-    out: PathLike,
-    target: str = "onnxruntime",
-    precision: str | None = None,
-    weights: PathLike | None = None,
-    weights_key: str | None = None,
-    ema: bool = True,
-    untrained: bool = False,
-    options: Mapping[str, Any] | None = None,
-    inputs: Mapping[str, Sequence[int | str]] | None = None,
-    outputs: Sequence[str] = (),
-    static_inputs: Sequence[str] | None = None,
-    tokenizer: PathLike | None = None,
-    min_score: float | None = None,
-    size: Sequence[int] | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    fit: str | None = None,
-    interpolation: str | None = None,
-    classes: Sequence[str] | None = None,
-    data: PathLike | None = None,
-    prompt: str | None = None,
-    radar: PathLike | None = None,
-    horizon: PathLike | None = None,
-    intrinsics: Sequence[float] | None = None,
-    verify_samples: int = 8,
-    tolerance: float | None = None,
-    **target_options: int | str | None,
-) -> Bundle:
-    """Turn a module, a model's name or an `.onnx` file into a verified bundle at `out`.
-
-    The keywords are the options of `edgeyard export`. A failure leaves `out` as it was.
-    """
-    chosen = targets.describe(target, **target_options)
-    precision = precision or chosen.precisions[0]
-    if precision not in chosen.precisions:
-        raise InputError(f"The {target} target takes {some(chosen.precisions)}, not {precision}.")
-    limit = LIMITS[precision] if tolerance is None else tolerance
-    if not 0 < limit < 1 or verify_samples < 1:
-        raise InputError("Give --tolerance between 0 and 1, and --verify-samples of 1 or more.")
-    frame = {"size": size, "mean": mean, "std": std, "fit": fit, "interpolation": interpolation}
-    request = Request(
-        layout=chosen.image_layout,
-        example_inputs=example_inputs,
-        inputs=[_input_spec(name, shape) for name, shape in (inputs or {}).items()],
-        weights=os.fspath(weights) if weights else None,
-        weights_key=weights_key,
-        ema=ema,
-        untrained=untrained,
-        options=options or {},
-        classes=classes,
-        tokenizer=_path(tokenizer),
-        min_score=min_score,
-        frame={name: value for name, value in frame.items() if value is not None},
-    )
-    extras = Extras(_path(horizon), intrinsics, _path(radar), prompt)
-    step = compile_step(chosen)
-    with bundles.staging(Path(out)) as folder:
+def run(asked: SimpleNamespace) -> Bundle:
+    """`asked` holds the arguments of `edgeyard.export`."""
+    target = targets.describe(asked.target, **asked.target_options)
+    wish, request, step = _wish(asked, target), _request(asked, target), compile_step(target)
+    with bundles.staging(Path(asked.out)) as folder:
         log.info("Loading the model")
-        source = keep_outputs(_open_source(model, request), outputs)
-        recipe = Recipe(
-            source.task.spec if source.task else None,
-            _static(source, static_inputs),
-            chosen,
-            precision,
-        )
-        cases = gather_cases(source, _path(data), extras, verify_samples)
-        log.info("Capturing the graph")
-        captured = source.capture()
-        log.info("Folding and lowering")
-        rewritten = Rewriting(captured, recipe).run()
-        staged, per_frame = stage(folder, source, rewritten, cases, limit)
-        log.info("Verifying")
-        try:
-            check = _verify(staged, per_frame, emulate=not chosen.on_host)
-        except Mismatch as mismatch:
-            log.info("Looking for the cause")
-            case = next(case for case in cases if case.name == mismatch.case.name)
-            raise VerificationError(f"{mismatch} {blame(captured, recipe, case, limit)}") from None
-        compiled = step(Job(staged, rewritten.model, chosen, per_frame))
-        accuracy = "the task's accuracy " + ("against labels" if data else "(no --data)")
-        verification = Verification(
-            checks=(check, *compiled.checks),
-            user_samples=len(cases) - 1,
-            compiled=compiled.notes,
-            not_checked=(*compiled.not_checked, accuracy),
-        )
-        results = {"verification": verification, "target_facts": compiled.facts}
-        final = bundles.seal(folder, staged.manifest.model_copy(update=results))
-    return replace(final, path=Path(out))
+        source = keep_outputs(_open_source(asked.model, request), asked.outputs)
+        if asked.task and not source.task:
+            source = with_task(source, request)
+        cases = gather_cases(source, wish.data, wish.extras, asked.verify_samples)
+        spec = source.task.spec if source.task else None
+        recipe = Recipe(spec, _static(source, asked.static_inputs), target)
+        job = _verified(folder, source, recipe, cases, wish)
+        final = _compiled(job, step(job), wish)
+    return replace(final, path=Path(asked.out))
+
+
+def _wish(asked: SimpleNamespace, target: Target) -> Wish:
+    if (asked.tolerance is not None and not 0 < asked.tolerance < 1) or asked.verify_samples < 1:
+        raise InputError("Give --tolerance between 0 and 1, and --verify-samples of 1 or more.")
+    return Wish(
+        target,
+        asked.precision or target.precisions[0],
+        _path(asked.data),
+        _path(asked.eval_data),
+        Extras.of(asked.horizon, asked.intrinsics, asked.radar, asked.prompt),
+        Budget.parse(asked.max_drop, asked.max_lost),
+        asked.tolerance,
+        percent(asked.float_share, "--float-share"),
+        may_resize_quickly=asked.precision == "auto" and not asked.interpolation,
+    )
+
+
+def _request(asked: SimpleNamespace, target: Target) -> Request:
+    frame = ("size", "mean", "std", "colour", "fit", "interpolation")
+    return Request(
+        task=asked.task,
+        layout=target.image_layout,
+        example_inputs=asked.example_inputs,
+        inputs=[_input_spec(name, shape) for name, shape in (asked.inputs or {}).items()],
+        weights=os.fspath(asked.weights) if asked.weights else None,
+        weights_key=asked.weights_key,
+        ema=asked.ema,
+        untrained=asked.untrained,
+        options=asked.options or {},
+        classes=asked.classes,
+        tokenizer=_path(asked.tokenizer),
+        min_score=asked.min_score,
+        frame={name: getattr(asked, name) for name in frame if getattr(asked, name) is not None},
+    )
+
+
+def _verified(
+    folder: Path, source: Source, recipe: Recipe, cases: Sequence[Case], wish: Wish
+) -> Job:
+    log.info("Capturing the graph")
+    captured = source.capture()
+    log.info("Folding and lowering")
+    rewritten, limit = Rewriting(captured, recipe).run(), wish.tolerance or LIMITS["fp32"]
+    staged, per_frame = stage(folder, source, rewritten, cases, limit)
+    log.info("Verifying")
+    try:
+        if wish.precision != "fp32":
+            bundle, model, per_frame = set_precision(wish, staged, rewritten.model, per_frame)
+            return Job(bundle, model, wish.target, per_frame)
+        checks = (_verify(staged, per_frame, emulate=not wish.target.on_host),)
+    except Mismatch as mismatch:
+        log.info("Looking for the cause")
+        case = next(case for case in cases if case.name == mismatch.case.name)
+        raise VerificationError(f"{mismatch} {blame(captured, recipe, case, limit)}") from None
+    manifest = staged.manifest.model_copy(update={"verification": Verification(checks=checks)})
+    return Job(replace(staged, manifest=manifest), rewritten.model, wish.target, per_frame)
+
+
+def _compiled(job: Job, compiled: Compiled, wish: Wish) -> Bundle:
+    manifest = job.bundle.manifest
+    found, unknown = manifest.verification, list(compiled.not_checked)
+    if not found.accuracy or found.accuracy.against != "labels":
+        unknown.append("the task's accuracy " + ("against labels" if wish.data else "(no --data)"))
+    if manifest.precision != "fp32" and wish.data and not found.accuracy:
+        unknown.append("the budget, since no samples were held out")
+    verification = Verification(
+        checks=(*found.checks, *compiled.checks),
+        user_samples=len(job.cases) - 1,
+        accuracy=found.accuracy,
+        compiled=compiled.notes,
+        not_checked=tuple(unknown),
+    )
+    results = {"verification": verification, "target_facts": compiled.facts}
+    return bundles.seal(job.bundle.path, manifest.model_copy(update=results))
 
 
 def _path(given: PathLike | None) -> Path | None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from edgeyard.bundle import Tensors
-from edgeyard.calibration.half import to_half
 from edgeyard.errors import CompileError, InputError, some
 from edgeyard.exporters.source import Source
 from edgeyard.manifest import TaskSpec
@@ -21,7 +20,6 @@ from edgeyard.passes.static_inputs import StaticSplit
 from edgeyard.runtimes import agreement, emulator
 from edgeyard.targets import TARGETS, Target
 from edgeyard.verification.compare import Case
-from edgeyard.verification.layers import first_diverging_layer
 
 # An ONNX file holds 2 GiB, and verification runs in FP32.
 MOST_PARAMETERS = 500_000_000
@@ -53,7 +51,6 @@ class Recipe:
     task: TaskSpec | None
     static_inputs: Sequence[str]
     target: Target
-    precision: str
 
 
 class Rewriting:
@@ -84,8 +81,6 @@ class Rewriting:
             apply_lowerings(Journal(self.static.model), TARGETS["onnxruntime"])
         apply_lowerings(journal, recipe.target)
         journal.apply(clean_up(recipe.target))
-        if recipe.precision == "fp16":
-            journal.apply(to_half(recipe.target))
         return self
 
     def per_frame(self, feeds: Tensors) -> Tensors:
@@ -112,7 +107,7 @@ def blame(captured: ir.Model, recipe: Recipe, case: Case, limit: float) -> str:
         if agreement.disagreement(actual, case.expected, limit):
             raise _Diverged(culprit)
 
-    again = Rewriting(captured, replace(recipe, precision="fp32"), check)
+    again = Rewriting(captured, recipe, check)
     # With a task, the graph takes the case's inputs only once it takes camera frames.
     first = camera_inputs(recipe.task).name if recipe.task else ""
     try:
@@ -129,11 +124,4 @@ def blame(captured: ir.Model, recipe: Recipe, case: Case, limit: float) -> str:
             f"It first diverged in the pass '{diverged}'. If the model subtracts nearly equal "
             "values, raise --tolerance; otherwise please report this."
         )
-    if recipe.precision == "fp32":
-        return "The graph is right, so this runtime computes it differently. Try another --target."
-    half = again.model.clone()
-    Journal(half).apply(to_half(recipe.target))
-    layer = first_diverging_layer(again.model, half, again.per_frame(case.feeds), limit)
-    remedy = "Use --precision fp32, rescale" if "fp32" in recipe.target.precisions else "Rescale"
-    place = layer or "its outputs"
-    return f"In FP16 it first diverged at {place}. {remedy} that layer, or raise --tolerance."
+    return "The graph is right, so this runtime computes it differently. Try another --target."

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from pydantic import ValidationError
 
 from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError
-from edgeyard.manifest import ImageLayout, Origin, TaskSpec, TensorSpec
+from edgeyard.manifest import FrameSpec, ImageLayout, Origin, TaskSpec, TensorSpec
 from edgeyard.tasks.base import FrameTask
+from edgeyard.tasks.settings import adjusted
+
+_ANY_TASK = TaskSpec(kind="classification", frame=FrameSpec(size=(1, 1)))
 
 
 @dataclass(frozen=True)
@@ -32,34 +34,36 @@ class Request:
     frame: Mapping[str, Any] = field(default_factory=dict)
     tokenizer: Path | None = None
     min_score: float | None = None
+    task: str | None = None
 
     def adjust(self, task: TaskSpec | None) -> TaskSpec | None:
-        if (self.tokenizer or self.min_score) and not (task and task.tokens):
-            raise InputError("--tokenizer and --min-score are for grounding. Leave them out.")
+        """The model's own task, as the user changed it. None for a model that has none."""
+        kind = task.kind if task else self.task
+        if self.task not in (None, kind):
+            raise InputError(f"This model's task is {kind}. Leave out --task.")
+        if self.tokenizer and kind != "grounding":
+            raise InputError("--tokenizer is for grounding. Leave it out.")
+        if self.min_score is not None and kind not in ("grounding", "detection"):
+            raise InputError("--min-score is for grounding and detection. Leave it out.")
+        if kind is None and (self.frame or self.classes):
+            raise InputError(
+                "This model keeps its own inputs and outputs, so --size, --mean, --std, --colour, "
+                "--fit, --interpolation and --classes do not apply. Leave them out, or add --task."
+            )
         if task is None:
-            if self.frame or self.classes:
-                raise InputError(
-                    "This model keeps its own inputs and outputs, so --size, --mean, --std, "
-                    "--fit, --interpolation and --classes do not apply. Leave them out."
-                )
             return None
         given = {**self.frame, "layout": self.layout}
-        if given.get("fit", task.frame.fit) != task.frame.fit:
-            given["crop_fraction"] = 1.0
         for spec in self.inputs:
             if spec.name == "image" and len(spec.shape) == 4 and spec.shape[:2] == (1, 3):
                 given.setdefault("size", spec.shape[2:])
             elif spec.name == "image" or ("size" not in given and len(self.inputs) == 1):
                 raise InputError("This model takes one camera frame. Set its size with --size HxW.")
-        fields = task.model_dump()
-        fields |= {"frame": fields["frame"] | given, "classes": self.classes or task.classes}
-        fields |= {} if self.min_score is None else {"min_score": self.min_score}
-        try:
-            return TaskSpec.model_validate(fields)
-        except ValidationError as error:
-            first = error.errors()[0]
-            option = next(str(part) for part in first["loc"] if part != "frame").replace("_", "-")
-            raise InputError(f"--{option} is not valid: {first['msg']}.") from None
+        return adjusted(task, given, classes=self.classes, min_score=self.min_score)
+
+    def image_shape(self) -> tuple[int, ...]:
+        if "size" not in self.frame:
+            raise InputError("Give the size of the model's image, as in --size 384x512.")
+        return (1, 3, *adjusted(_ANY_TASK, self.frame).frame.size)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 import edgeyard
 from edgeyard.bundle import GRAPH, STATIC_GRAPH, Bundle, Tensors, seal, write_probe
-from edgeyard.calibration.half import fp32_nodes
 from edgeyard.exporters.rewriting import Rewriting
 from edgeyard.exporters.source import Source
 from edgeyard.manifest import UNTRAINED, Manifest, TensorSpec
+from edgeyard.passes import cost
 from edgeyard.passes.nodes import dims
 from edgeyard.runtimes.static_stage import StaticStage
 from edgeyard.verification.compare import Case
@@ -29,7 +29,7 @@ def stage(
         shutil.copyfile(path, folder / name)
     for name, model in ((GRAPH, rewritten.model), (STATIC_GRAPH, rewritten.static.model)):
         if model is not None:
-            _save(model, folder / name, source.origin.untrained)
+            save_graph(model, folder / name, source.origin.untrained)
     probe = cases[0]
     bundle = seal(folder, _describe(source, rewritten, probe, tolerance))
     if rewritten.static.model:
@@ -39,7 +39,7 @@ def stage(
     return seal(folder, bundle.manifest), cases
 
 
-def _save(model: ir.Model, path: Path, untrained: bool) -> None:
+def save_graph(model: ir.Model, path: Path, untrained: bool) -> None:
     """Without the exporter's notes, whose stack traces hold the user's local paths."""
     model.metadata_props.clear()
     model.metadata_props.update({"edgeyard.untrained": UNTRAINED} if untrained else {})
@@ -68,15 +68,15 @@ def _describe(source: Source, rewritten: Rewriting, probe: Case, tolerance: floa
     return Manifest(
         model=source.origin,
         target=recipe.target.name,
-        precision=recipe.precision,
+        precision="fp32",
         opset=graph.opset_imports[""],
         tolerance=tolerance,
-        fp32_nodes=() if recipe.precision == "fp32" else tuple(fp32_nodes(graph)),
         inputs=tuple(spec(value, probe.feeds) for value in graph.inputs),
         outputs=tuple(spec(value, probe.expected) for value in graph.outputs),
         static_inputs=tuple(spec(x, probe.feeds) for x in static.graph.inputs) if static else (),
         static_outputs=tuple(y.name or "" for y in static.graph.outputs) if static else (),
         task=recipe.task,
+        layers=tuple(cost.layers(graph)),
         passes=tuple(rewritten.journal.records),
         near_misses=tuple(rewritten.journal.near_misses()),
         tools={name: str(sys.modules[name].__version__) for name in _TOOLS if name in sys.modules},

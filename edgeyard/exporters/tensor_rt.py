@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import re
 from contextlib import closing
 from typing import Any
 
@@ -9,11 +10,13 @@ from edgeyard.bundle import GRAPH
 from edgeyard.errors import PrerequisiteError
 from edgeyard.exporters.compiling import Compiled, Job
 from edgeyard.runtimes.backend import Settings
-from edgeyard.runtimes.engine_builder import build_engine
+from edgeyard.runtimes.engine_builder import build_engine, logger_for
 from edgeyard.runtimes.tensor_rt import TensorRt
 from edgeyard.verification.compare import compare
 
 log = logging.getLogger("edgeyard")
+# A convolution or a matrix product in the build's log, and the type of its first input.
+_PRODUCT = re.compile(r"LayerType: (?:correlation|gemm), Inputs: .*?Datatype: (\w+)")
 _ON_THE_BOARD = "an engine on a GPU (`edgeyard build` makes and checks one on the board)"
 
 
@@ -41,9 +44,13 @@ def _trial_build(job: Job, facts: dict[str, int | str]) -> Compiled:
     def for_ampere(config: Any) -> None:
         config.num_compute_capabilities = 1
         config.set_compute_capability(rtx.ComputeCapability.SM86, 0)
+        config.profiling_verbosity = rtx.ProfilingVerbosity.DETAILED
 
     log.info("Building with TensorRT-RTX, as a check")
     graph = (job.bundle.path / GRAPH).read_bytes()
     build_engine(rtx, graph, job.bundle.manifest.precision, configure=for_ampere)
     note = f"a trial engine, not kept, by TensorRT-RTX {rtx.__version__}"
+    if job.bundle.manifest.precision == "int8":  # a layer falls back to float with no warning
+        inputs = [found[1] for line in logger_for(rtx).kernels if (found := _PRODUCT.search(line))]
+        note += f"; its log has {inputs.count('Int8')} of {len(inputs)} layers' kernels in INT8"
     return Compiled(facts, notes=(note,), not_checked=(_ON_THE_BOARD,))

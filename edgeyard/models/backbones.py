@@ -14,6 +14,13 @@ STRIDES = (4, 8, 16, 32)
 
 class Backbone(nn.Module):
     channels: Sequence[int]
+    name: str
+    options: dict[str, object]
+
+    def load_pretrained(self) -> None:
+        """ImageNet weights, from timm's hub or from torchvision's."""
+        asked = {"pretrained": True} if self.name.startswith("timm/") else {"weights": "DEFAULT"}
+        self.load_state_dict(create_backbone(self.name, **self.options | asked).state_dict())
 
 
 class ResNetStages(Backbone):
@@ -31,6 +38,11 @@ class ResNetStages(Backbone):
         c2 = self.layer2(c1)
         c3 = self.layer3(c2)
         return [c1, c2, c3, self.layer4(c3)]
+
+    def load_pretrained(self) -> None:
+        # timm's ResNets have the same layers, and its hub serves them as safetensors.
+        name = self.name.removeprefix("torchvision/")
+        self.load_state_dict(timm.create_model(name, pretrained=True, num_classes=0).state_dict())
 
 
 class SequentialStages(Backbone):
@@ -76,17 +88,22 @@ class TimmStages(Backbone):
 def create_backbone(name: str, **options: object) -> Backbone:
     """`timm/NAME`, or a torchvision classifier's name."""
     try:
-        if name.startswith("timm/"):
-            return TimmStages(name.removeprefix("timm/"), **options)
-        classifier = torchvision.models.get_model(name.removeprefix("torchvision/"), **options)
-        if isinstance(classifier, torchvision.models.ResNet):
-            return ResNetStages(classifier)
-        return SequentialStages(classifier)
+        backbone = _stages(name, options)
     except (AssertionError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"'{name}' gives no feature maps at strides 4 to 32 ({gist(error)}). Name a "
             "convolutional torchvision classifier, such as mobilenet_v2, or timm/NAME."
         ) from error
+    backbone.name, backbone.options = name, options
+    return backbone
+
+
+def _stages(name: str, options: dict[str, object]) -> Backbone:
+    if name.startswith("timm/"):
+        return TimmStages(name.removeprefix("timm/"), **options)
+    classifier = torchvision.models.get_model(name.removeprefix("torchvision/"), **options)
+    is_resnet = isinstance(classifier, torchvision.models.ResNet)
+    return ResNetStages(classifier) if is_resnet else SequentialStages(classifier)
 
 
 def _spatial_blocks(classifier: nn.Module) -> Iterator[nn.Module]:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 
 from edgeyard.manifest import FrameSpec, TaskSpec
 
-# MobileBERT has the same one.
-BERT_VOCABULARY = "google-bert/bert-base-uncased"
 _EWASR = "https://github.com/tersekmatija/eWaSR/releases/download/0.1.0"
 _WASR = "https://github.com/lojzezust/WaSR/releases/download/weights"
 

@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import pkgutil
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class RecordedModel(Record):
     model: str
     options: dict[str, Any] = Field(default_factory=dict)
     task: TaskSpec | None = None
+    # The text of its tokenizer.json.
+    tokenizer: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Card:
     task: TaskSpec | None = None
     example_inputs: Any = None
     fingerprint: str = ""
+    tokenizer: str | None = None
 
 
 def create_model(
@@ -57,13 +61,13 @@ def create_model(
     checkpoint that records its model. `weights` is a file, an address, or "published".
     """
     name, weights = os.fspath(name), weights and os.fspath(weights)
-    task = None
+    recorded = None
     if name not in BUILTINS and Path(name).is_file():
         if weights:
             raise InputError(f"{name} holds its own weights. Leave out --weights.")
         weights = name
-        name, recorded_options, task = _recorded_model(Path(name))
-        options = recorded_options | options
+        recorded = _recorded_model(Path(name))
+        name, options = recorded.model, recorded.options | options
     if name.startswith("timm/"):
         weights = None if weights == "published" else weights
         model, card = _from_timm(name, {"pretrained": not weights} | options)
@@ -79,7 +83,9 @@ def create_model(
         raise InputError(_unknown(name))
     if weights:
         card = replace(card, origin=_load(model, card.origin, str(weights), ema, weights_key))
-    model.edgeyard_card = replace(card, task=task or card.task, fingerprint=_fingerprint(model))
+    if recorded:
+        card = replace(card, task=recorded.task or card.task, tokenizer=recorded.tokenizer)
+    model.edgeyard_card = replace(card, fingerprint=_fingerprint(model))
     return model.eval()
 
 
@@ -121,6 +127,18 @@ def builtin_options(name: str) -> dict[str, Any]:
     return {o: p.default for o, p in parameters.items() if o not in builtin.fixed} | dict(
         builtin.defaults
     )
+
+
+def options_for(
+    name: str, options: Mapping[str, Any], classes: Sized | None, size: Sequence[int] | None
+) -> dict[str, Any]:
+    """With those that --classes and --size imply."""
+    options, takes = dict(options), builtin_options(name) if name in BUILTINS else ()
+    if classes and ("num_classes" in takes or name.startswith("timm/")):
+        options.setdefault("num_classes", len(classes))
+    if size and "size" in takes:
+        options["size"] = list(size)
+    return options
 
 
 def _builtin(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
@@ -191,7 +209,7 @@ def _from_timm(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
     return model, Card(origin, TaskSpec(kind="classification", frame=frame, classes=tuple(classes)))
 
 
-def _recorded_model(path: Path) -> tuple[str, dict[str, Any], TaskSpec | None]:
+def _recorded_model(path: Path) -> RecordedModel:
     checkpoint = read_checkpoint(path)
     record = checkpoint.get("edgeyard") if isinstance(checkpoint, dict) else None
     if not isinstance(record, dict):
@@ -211,7 +229,7 @@ def _recorded_model(path: Path) -> tuple[str, dict[str, Any], TaskSpec | None]:
     # Any other name would let the file choose code to import.
     if name not in BUILTINS and not (name.startswith("timm/") and ":" not in name):
         raise InputError(f"{path} records '{name}', which is not built in. Name it as MODEL.")
-    return name, recorded.options, recorded.task
+    return recorded
 
 
 def _unknown(name: str) -> str:

@@ -25,7 +25,8 @@ def camera_inputs(task: TaskSpec) -> Pass:
             if interleaved:
                 x = edit("Transpose", x, perm=[0, 3, 1, 2])
             if old.name == "image":
-                x = x if interleaved else edit("Gather", x, [2, 1, 0], axis=1)
+                if not frame.layout.startswith(frame.colour):
+                    x = edit("Gather", x, [2, 1, 0], axis=1)
                 x = edit("Sub", x, 255 * np.reshape(frame.mean, (3, 1, 1)))
                 x = edit("Div", x, 255 * np.reshape(frame.std, (3, 1, 1)))
             model.graph.inputs[index] = raw

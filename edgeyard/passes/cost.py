@@ -4,8 +4,17 @@ import math
 
 import onnx_ir as ir
 
-from edgeyard.manifest import GraphSize
-from edgeyard.passes.nodes import attribute, dims, is_float, is_static, kind, operand, operands
+from edgeyard.manifest import GraphSize, Layer
+from edgeyard.passes.nodes import (
+    attribute,
+    dims,
+    is_constant,
+    is_float,
+    is_static,
+    kind,
+    operand,
+    operands,
+)
 
 # A CPU core does about this many MACs in the time that it moves a float.
 MACS_PER_ELEMENT = 16
@@ -80,3 +89,33 @@ def measure(graph: ir.Graph) -> GraphSize:
         macs=sum(macs(node) for node in graph),
         parameters=sum(elements(value) for value in graph.initializers.values() if is_float(value)),
     )
+
+
+def layers(graph: ir.Graph) -> list[Layer]:
+    """Each node's size. Shared weights count once, and INT8 weights count where they are used."""
+    counted: set[ir.Value] = set()
+
+    def parameters(node: ir.Node) -> int:
+        if kind(node) in ("QuantizeLinear", "DequantizeLinear"):
+            return 0
+        weights = {value for value in operands(node) if _is_weight(value)} - counted
+        counted.update(weights)
+        return sum(map(elements, weights))
+
+    return [
+        Layer(
+            name=node.name or "",
+            op=kind(node),
+            macs=macs(node),
+            parameters=parameters(node),
+            outputs=tuple(value.name or "" for value in node.outputs),
+        )
+        for node in graph
+    ]
+
+
+def _is_weight(value: ir.Value) -> bool:
+    node = value.producer()
+    if node is not None and kind(node) in ("QuantizeLinear", "DequantizeLinear"):
+        return is_constant(operand(node, 0)) or _is_weight(operand(node, 0))
+    return is_constant(value) and is_float(value)

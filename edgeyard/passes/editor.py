@@ -79,6 +79,15 @@ class Editor:
         """Keep the draft, and remove whatever only the old values needed."""
         self._commit(replacements, self._unneeded(replacements), module)
 
+    def append(self, values: list[ir.Value]) -> list[ir.Value]:
+        """Keep the draft that computes these, at the graph's end."""
+        for node in self._draft:
+            self._name(node, node.meta.pop("module", ""))
+        self.graph.extend(self._draft)
+        self._draft = []
+        self.finish()
+        return values
+
     def replace_if_cheaper(self, replacements: Mapping[ir.Value, ir.Value]) -> bool:
         unneeded = self._unneeded(replacements)
         if sum(map(cost.cost, self._draft)) >= sum(map(cost.cost, unneeded)) * (1 - 1e-9):

@@ -26,7 +26,7 @@ def lower_deform_conv(target: Target) -> Pass:
         x = edit("Reshape", x, [images, -1, *shape[2:]])
         pairs = edit("Reshape", offsets, [images * taps, 2, *size])
         down, across = edit.several(2, "Split", pairs, [1, 1], axis=1)
-        sampled = sampler(edit, x, (down, across), _plain_positions(node, kernel[2:], size))
+        sampled = sampler(edit, x, (down, across), plain_positions(node, kernel[2:], size))
         if mask := optional(node, 4):
             sampled = edit(
                 "Mul",
@@ -48,7 +48,7 @@ def lower_deform_conv(target: Target) -> Pass:
     return rule(target)
 
 
-def _plain_positions(node: ir.Node, kernel: tuple[int, ...], size: tuple[int, ...]) -> np.ndarray:
+def plain_positions(node: ir.Node, kernel: tuple[int, ...], size: tuple[int, ...]) -> np.ndarray:
     """The row and the column that each tap would read with no offset: (2, taps · H, W)."""
     strides, dilations, pads = (
         np.reshape(part[:2], (2, 1, 1, 1, 1)) for part in window(node, kernel) or ()

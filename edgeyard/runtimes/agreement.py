@@ -7,7 +7,7 @@ import numpy as np
 from edgeyard.bundle import Tensors
 
 # Relative L2 error.
-LIMITS = {"fp32": 1e-4, "fp16": 1e-2}
+LIMITS = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "int8": 5e-2}
 # Near-ties flip an argmax at any precision.
 SMALLEST_WHOLE_NUMBER_LIMIT = 1e-3
 

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from edgeyard.tasks.base import Sample, Task
-from edgeyard.tasks.samples import Extras, Samples, _companions, _require_taken
+from edgeyard.tasks.samples import Extras, Samples, companions_for, require_taken
 
 
 class CameraSamples(Samples):
     """Named as a video's frames are. Made first, so that bad extras cost no start of a device."""
 
     def __init__(self, task: Task, extras: Extras, count: int | None) -> None:
-        _require_taken(task, extras)
+        require_taken(task, extras)
         self.frames: Iterable[np.ndarray] = ()
         self.count, self.video_fps = count or 0, None
         # No folder lies beside a camera, so each further input must be given.
-        self._companions = _companions(Path(os.devnull), task.input_names, extras)
+        self._companions = companions_for(Path(os.devnull), task.input_names, extras)
 
     @property
     def place(self) -> Path:

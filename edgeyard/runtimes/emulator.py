@@ -1,8 +1,10 @@
-"""Running an FP16 graph on the CPU: each operator computes in FP32, and its result is rounded.
+"""Running a reduced graph on the CPU: each operator computes in FP32, and its result is rounded.
 
-It shows what FP16's range and resolution do to the answers. It says nothing of a device's speed,
-nor of rounding inside an operator.
+It shows what a precision's range and resolution do to the answers. It says nothing of a device's
+speed, nor of rounding inside an operator.
 """
+
+from collections.abc import Collection
 
 import onnx_ir as ir
 
@@ -10,7 +12,7 @@ from edgeyard.bundle import GRAPH, Bundle
 from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.onnx_runtime import Session
 
-FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
+FLOAT, HALF, BFLOAT = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 # These only move or pick values, so they leave nothing to round.
 _EXACT = frozenset(
     {"Concat", "DepthToSpace", "Flatten", "Gather", "Identity", "MaxPool", "Relu", "Reshape"}
@@ -65,9 +67,9 @@ def rounding_copy(model: ir.Model) -> ir.Model:
     return model
 
 
-def _round(graph: ir.Graph, node: ir.Node, value: ir.Value) -> None:
+def _round(graph: ir.Graph, node: ir.Node, value: ir.Value, to: ir.DataType = HALF) -> None:
     name, value.name = value.name or "", f"{value.name}.unrounded"
-    down = cast_node(value, HALF, f"{name}.rounded")
+    down = cast_node(value, to, f"{name}.rounded")
     up = cast_node(down.outputs[0], FLOAT, name)
     value.replace_all_uses_with(up.outputs[0], replace_graph_outputs=True)
     down.replace_input_with(0, value)
@@ -81,4 +83,14 @@ def session(model: ir.Model, threads: int | None = None) -> Session:
 
 
 def open_backend(bundle: Bundle, settings: Settings) -> Backend:
-    return session(ir.load(bundle.file(GRAPH)), settings.threads)
+    model = ir.load(bundle.file(GRAPH))
+    if bundle.manifest.floats == "bf16":  # which the runtime applies, so the graph does not show it
+        _round_to_bf16(model.graph, bundle.manifest.fp32_nodes)
+    return session(model, settings.threads)
+
+
+def _round_to_bf16(graph: ir.Graph, in_fp32: Collection[str]) -> None:
+    for node in list(graph):
+        exact = node.op_type in _EXACT or "Linear" in node.op_type or node.name in in_fp32
+        if not exact and node.outputs[0].dtype == FLOAT:
+            _round(graph, node, node.outputs[0], BFLOAT)

@@ -20,10 +20,14 @@ def logger_for(trt: ModuleType) -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
+            # One line for each of the last engine's kernels, if it was built in detail.
+            self.kernels: list[str] = []
 
         def log(self, severity: Any, message: str) -> None:
             if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
                 self.errors = [*self.errors[-9:], message]
+            elif ", LayerType: " in message:
+                self.kernels += message.splitlines()
 
     return Logger()
 
@@ -50,7 +54,7 @@ def build_engine(
     timing_cache: Path | None = None,
 ) -> bytes:
     logger = logger_for(trt)
-    logger.errors = []
+    logger.errors, logger.kernels = [], []
     builder = trt.Builder(logger)
     flags = trt.NetworkDefinitionCreationFlag
     # 8.6 has no strong typing, and 11 has nothing else.

@@ -24,6 +24,7 @@ class Session(Backend):
         threads: int | None = None,
         optimise: bool = False,
         save_to: Path | None = None,
+        profile_to: Path | None = None,
     ) -> None:
         # Its default is the machine's cores, even where this process may use fewer.
         if threads is None and usable_cores() < (os.cpu_count() or 1):
@@ -37,16 +38,18 @@ class Session(Backend):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_to:
             options.optimized_model_filepath = str(save_to)
+        if profile_to:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
         try:
-            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+            self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:  # its exceptions share no base
             raise CompileError(f"onnxruntime cannot load the graph: {gist(error)}") from error
-        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._outputs = [output.name for output in self.session.get_outputs()]
         self.threads = threads
 
     def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
         try:
-            return dict(zip(self._outputs, self._session.run(self._outputs, feeds), strict=True))
+            return dict(zip(self._outputs, self.session.run(self._outputs, feeds), strict=True))
         except Exception as error:
             raise InputError(f"The graph failed on this input: {gist(error)}") from error
 
@@ -59,7 +62,7 @@ def open_backend(bundle: Bundle, settings: Settings) -> Backend:
     graph = bundle.file(GRAPH)
     # The optimised graph's layout suits only the vector width that it was made for.
     key = (Session.description, bundle.manifest.files[GRAPH], cpu_info("flags", "Features"))
-    if settings.cache and (folder := storage.compiled_model_dir(*key)):
+    if settings.cache and (folder := storage.recent_dir("compiled", *key)):
         cached = folder / GRAPH
         with suppress(CompileError):  # absent or damaged
             return Session(cached, settings.threads)

@@ -1,14 +1,18 @@
 """Running on the CPU through OpenVINO."""
 
 import sys
+import tempfile
 import threading
+from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
 from edgeyard import storage
 from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import CompileError, gist, needs_extra
+from edgeyard.manifest import Manifest
 from edgeyard.runtimes.backend import Backend, Settings
 
 
@@ -50,28 +54,60 @@ def _deform_conv(node: Any) -> Any:
     return (y if bias is None else ops.add(y, ops.reshape(bias, [1, -1, 1, 1], False))).outputs()
 
 
+def has_bf16() -> bool:
+    return "BF16" in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def _keeping_fp32(core: Any, graph: Path, manifest: Manifest) -> Any:
+    """The mark that keeps a node out of bf16 can be set only in OpenVINO's own file format."""
+    kept = {*manifest.fp32_nodes}
+    kept |= {name for layer in manifest.layers if layer.name in kept for name in layer.outputs}
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "model.xml")
+        import_openvino().save_model(core.read_model(graph), path, compress_to_fp16=False)
+        tree = ElementTree.parse(path)
+        for layer in tree.iter("layer"):
+            if layer.attrib["name"].removesuffix("/WithoutBiases") in kept:
+                marks = layer.find("rt_info")
+                marks = ElementTree.SubElement(layer, "rt_info") if marks is None else marks
+                ElementTree.SubElement(marks, "attribute", name="precise", version="0")
+        tree.write(path)
+        return core.read_model(path)
+
+
 class OpenVino(Backend):
-    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+    def __init__(self, bundle: Bundle, settings: Settings, profile: bool = False) -> None:
         self._ov = import_openvino()
         version = self._ov.get_version().partition("-")[0]
         self.description = f"OpenVINO {version}"
+        manifest = bundle.manifest
+        hint = "bf16" if manifest.floats == "bf16" and has_bf16() else "f32"
+        if manifest.floats == "bf16" and hint != "bf16":
+            self.description += " in FP32 (this CPU has no bf16)"
         # Left alone, it computes in bf16 wherever the CPU has that.
-        config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+        config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": hint, "PERFORMANCE_HINT": "LATENCY"}
         # Pinning would put every runner in the program on the same cores.
         config["ENABLE_CPU_PINNING"] = False
+        config["PERF_COUNT"] = profile
         if settings.threads:
             config["INFERENCE_NUM_THREADS"] = settings.threads
         graph = bundle.file(GRAPH)
         # OpenVINO's own key is the file's name and date, so the contents choose the folder.
-        key = (self.description, bundle.manifest.files[GRAPH], str(graph.resolve()))
-        if settings.cache and (cache := storage.compiled_model_dir(*key)):
+        key = (
+            self.description,
+            bundle.manifest.files[GRAPH],
+            str(graph.resolve()),
+            manifest.fp32_nodes,
+        )
+        if settings.cache and (cache := storage.recent_dir("compiled", *key)):
             config["CACHE_DIR"] = str(cache)
         from openvino.frontend.onnx import ConversionExtension
 
         core = self._ov.Core()
         core.add_extension(ConversionExtension("DeformConv", _deform_conv))
         try:
-            compiled = core.compile_model(str(graph), "CPU", config)
+            model = _keeping_fp32(core, graph, manifest) if manifest.fp32_nodes else graph
+            compiled = core.compile_model(model, "CPU", config)
         except Exception as error:
             lines = [line for line in str(error).splitlines() if "src/" not in line]
             raise CompileError(
@@ -79,7 +115,7 @@ class OpenVino(Backend):
                 "Try --target onnxruntime."
             ) from error
         self.threads = compiled.get_property("INFERENCE_NUM_THREADS")
-        self._request = compiled.create_infer_request()
+        self.request = compiled.create_infer_request()
         # By position: it renames a tensor that passes straight through, and drops unused inputs.
         names = [spec.name for spec in bundle.manifest.inputs]
         self._inputs = (
@@ -91,7 +127,7 @@ class OpenVino(Backend):
         self._lock = threading.Lock()
 
     def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
-        request = self._request
+        request = self.request
         with self._lock:
             for index, name in enumerate(self._inputs):
                 array = feeds[name]

@@ -4,6 +4,7 @@ from edgeyard.bundle import Bundle
 from edgeyard.manifest import TaskSpec
 from edgeyard.tasks.base import Files, FrameTask, Task, TensorTask
 from edgeyard.tasks.classification import Classification
+from edgeyard.tasks.detection import Detection
 from edgeyard.tasks.grounding import Grounding
 from edgeyard.tasks.segmentation import Segmentation
 
@@ -11,6 +12,7 @@ _TASKS: dict[str, type[FrameTask]] = {
     "segmentation": Segmentation,
     "classification": Classification,
     "grounding": Grounding,
+    "detection": Detection,
 }
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError, some
 from edgeyard.manifest import TaskSpec, TensorSpec
 from edgeyard.tasks import frames
+from edgeyard.tasks.metrics.base import Scorer
+from edgeyard.tasks.metrics.tensors import TensorScorer
 from edgeyard.tasks.outputs import OutputFolder
 
 Inputs = Mapping[str, Any]
@@ -18,8 +21,17 @@ Inputs = Mapping[str, Any]
 Files = Callable[[str], Path]
 
 
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    inputs: dict[str, Any]
+    # The labels, in the frame's pixels and under an answer's names: mask, boxes, classes, label.
+    truth: dict[str, Any] | None = None
+
+
 class Task(ABC):
     input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
 
     def prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
         """Check what the caller gave, and turn it into the graph's inputs."""
@@ -47,6 +59,17 @@ class Task(ABC):
         """The same sample as the source model takes it."""
         return self.prepare(inputs)
 
+    @abstractmethod
+    def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer: ...
+
+    def to_score(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+        """The answer as its scorer takes it."""
+        return self.finish(outputs, inputs)
+
+    def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
+        """FP32's outputs in the place of labels. If `weighed`, its near-ties count for little."""
+        return self.finish(outputs, inputs)
+
 
 class TensorTask(Task):
     """A model with no task, which keeps its own inputs and outputs."""
@@ -55,6 +78,7 @@ class TensorTask(Task):
         self.input_names = tuple(spec.name for spec in inputs)
         self._inputs = [(spec, np.dtype(spec.dtype)) for spec in inputs]
         self._outputs = [(spec.returned_as or spec.name, spec.name) for spec in outputs]
+        self.output_names = tuple(spec.name for spec in outputs)
 
     def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
         feeds = {}
@@ -71,6 +95,9 @@ class TensorTask(Task):
 
     def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None:
         folder.save_arrays(name, answer)
+
+    def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer:
+        return TensorScorer()
 
 
 def _converts(given: np.ndarray, dtype: np.dtype) -> bool:
@@ -101,14 +128,17 @@ class FrameTask(Task):
     def source_inputs(self, inputs: Inputs) -> dict[str, np.ndarray]:
         # Normalised here and not by the graph's own nodes, so that verification covers those.
         frame = self.spec.frame
-        image = (self._fitted(inputs) / 255 - frame.mean) / frame.std
+        fitted = self._fitted(inputs)[..., :: 1 if frame.colour == "rgb" else -1]
+        planes = np.ascontiguousarray(fitted.transpose(2, 0, 1), np.float32)
+        mean, std = 255 * np.array([frame.mean, frame.std], np.float32)[..., None, None]
         feeds = self.prepare(inputs)
         floats = {name: x.astype(np.float32) for name, x in feeds.items() if x.dtype == np.uint8}
-        return feeds | floats | {"image": image.transpose(2, 0, 1)[None].astype(np.float32, "C")}
+        return feeds | floats | {"image": ((planes - mean) / std)[None]}
 
     def example(self, size: tuple[int, int] | None = None) -> dict[str, Any]:
         """A generated sample, with a frame of that size."""
         return {"image": frames.generated(size or self.spec.frame.size)}
 
     def _fitted(self, inputs: Inputs) -> np.ndarray:
-        return frames.fit(frames.checked(inputs["image"]), self.spec.frame)
+        frame = self.spec.frame
+        return frames.fit(frames.checked(inputs["image"]), frame, fill=frame.bars)

@@ -1,4 +1,4 @@
-"""The YAML file with which WaSR's authors point at a data set such as MaSTr1325."""
+"""Where a data set keeps its parts: by custom, or by the YAML file of WaSR's authors."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +7,11 @@ import yaml
 
 from edgeyard.errors import InputError, gist, some
 from edgeyard.tasks import images
+from edgeyard.tasks.horizon import MODS_LISTING
 
 SUFFIXES = (".yaml", ".yml")
+FRAME_FOLDERS = ("images", "image", "frames", "train2014")
+_PARTS = ("masks", "imus", "radar", "labels.csv", MODS_LISTING)
 _KEYS = ("image_dir", "mask_dir", "imu_dir", "image_list")
 
 
@@ -16,6 +19,8 @@ _KEYS = ("image_dir", "mask_dir", "imu_dir", "image_list")
 class DataSet:
     frames: dict[str, Path]
     horizons: Path | None
+    masks: Path | None
+    listing: Path | None
 
 
 def read_data_set(path: Path) -> DataSet:
@@ -27,12 +32,12 @@ def read_data_set(path: Path) -> DataSet:
     if not isinstance(fields, dict) or not fields.get("image_dir"):
         raise InputError(f"{path} has no image_dir. Give it the keys {some(_KEYS)}.")
 
-    def place(key: str) -> Path | None:
+    def place(key: str, needed: bool = True) -> Path | None:
         text = fields.get(key, "")
         if text in ("", "~", "null"):
             return None
         found = path.parent / Path(str(text).replace("\\", "/")).expanduser()
-        if not found.exists():
+        if needed and not found.exists():
             raise InputError(f"{path}: {key} is {found}, which does not exist. Correct the path.")
         return found
 
@@ -42,7 +47,28 @@ def read_data_set(path: Path) -> DataSet:
             raise InputError(f"{path} has the key '{key}'. Write it as {meant}.")
     folder, listing = place("image_dir") or path.parent, place("image_list")
     frames = images.files_by_name(folder, images.SUFFIXES)
-    return DataSet(_listed(listing, frames) if listing else frames, place("imu_dir"))
+    frames = _listed(listing, frames) if listing else frames
+    return DataSet(frames, place("imu_dir"), place("mask_dir", needed=False), listing)
+
+
+def beside(path: Path, name: str) -> Path | None:
+    """A data set's part of that name, given the set, its frames' folder or one frame."""
+    folder = path.absolute() if path.is_dir() else path.absolute().parent
+    root = folder.parent if folder.name in FRAME_FOLDERS else folder
+    return root / name if (root / name).exists() else None
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files and folders that reading `path` as data can touch."""
+    places: list[Path | None] = [beside(path, name) for name in _PARTS]
+    if path.suffix.lower() in SUFFIXES:
+        found = read_data_set(path)
+        folders = {frame.parent for frame in found.frames.values()}
+        places += [*folders, found.horizons, found.masks, found.listing]
+    elif path.suffix.lower() == ".json":
+        places += [*(beside(path, name) for name in FRAME_FOLDERS), *path.parent.glob("refs*.p")]
+        places += images.files_by_name(path.parent, images.SUFFIXES).values()
+    return [path, *(place for place in places if place and place.exists())]
 
 
 def _listed(listing: Path, frames: dict[str, Path]) -> dict[str, Path]:

@@ -11,7 +11,12 @@ from edgeyard.errors import InputError
 from edgeyard.manifest import FrameSpec, ImageLayout
 
 _PILLOW = {"pillow-bilinear": Image.Resampling.BILINEAR, "pillow-bicubic": Image.Resampling.BICUBIC}
-_OPENCV = {"nearest": cv2.INTER_NEAREST, "linear": cv2.INTER_LINEAR, "area": cv2.INTER_AREA}
+_OPENCV = {
+    "nearest": cv2.INTER_NEAREST,
+    "nearest-centre": cv2.INTER_NEAREST_EXACT,
+    "linear": cv2.INTER_LINEAR,
+    "area": cv2.INTER_AREA,
+}
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,10 @@ def placement(shape: tuple[int, ...], spec: FrameSpec) -> Placement:
     return Placement(tall, wide, -round((tall - height) / 2), -round((wide - width) / 2))
 
 
-def fit(frame: np.ndarray, spec: FrameSpec, nearest: bool = False) -> np.ndarray:
-    """A frame or a mask at the model's size. A letterbox's bars are zero."""
+def fit(frame: np.ndarray, spec: FrameSpec, interpolation: str = "", fill: int = 0) -> np.ndarray:
+    """A frame or a mask at the model's size. A letterbox's bars hold `fill`."""
     place = placement(frame.shape, spec)
-    resized = _resize(frame, place, "nearest" if nearest else spec.interpolation)
+    resized = _resize(frame, place, interpolation or spec.interpolation)
     if (place.height, place.width) == spec.size:
         return resized
     rows = slice(max(0, -place.top), spec.size[0] - place.top)
@@ -54,7 +59,7 @@ def fit(frame: np.ndarray, spec: FrameSpec, nearest: bool = False) -> np.ndarray
     kept = resized[rows, columns]
     top, left = max(0, place.top), max(0, place.left)
     bottom, right = spec.size[0] - top - kept.shape[0], spec.size[1] - left - kept.shape[1]
-    return cv2.copyMakeBorder(kept, top, bottom, left, right, cv2.BORDER_CONSTANT)
+    return cv2.copyMakeBorder(kept, top, bottom, left, right, cv2.BORDER_CONSTANT, None, [fill] * 3)
 
 
 def _resize(frame: np.ndarray, place: Placement, interpolation: str) -> np.ndarray:
@@ -63,6 +68,17 @@ def _resize(frame: np.ndarray, place: Placement, interpolation: str) -> np.ndarr
         return frame
     if interpolation in _PILLOW:
         return np.asarray(Image.fromarray(frame).resize(size, _PILLOW[interpolation]))
+    if interpolation == "quick":  # halving is OpenCV's fast case, and keeps `linear` from aliasing
+        while any(
+            halves := [
+                have >= 2 * want for have, want in zip(frame.shape[1::-1], size, strict=True)
+            ]
+        ):
+            halved = [
+                side // (1 + half) for side, half in zip(frame.shape[1::-1], halves, strict=True)
+            ]
+            frame = cv2.resize(frame, halved, interpolation=cv2.INTER_LINEAR)
+        interpolation = "linear"
     if interpolation == "area" and (frame.shape[0] < place.height or frame.shape[1] < place.width):
         interpolation = "linear"  # OpenCV's area method enlarges in blocks
     return cv2.resize(frame, size, interpolation=_OPENCV[interpolation])

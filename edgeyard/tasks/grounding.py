@@ -11,16 +11,16 @@ from edgeyard.bundle import TOKENIZER, Tensors
 from edgeyard.errors import InputError, gist
 from edgeyard.manifest import TaskSpec
 from edgeyard.tasks import frames
-from edgeyard.tasks.base import Files, FrameTask, Inputs
+from edgeyard.tasks.base import Files, Inputs
+from edgeyard.tasks.boxes import HIGHLIGHT, MOST_BOXES, BoxTask, write
 from edgeyard.tasks.outputs import OutputFolder
 from edgeyard.tasks.radar import radar_map
 
-MOST_BOXES = 100
 _LONGEST_WORD = 100
-_HIGHLIGHT = (255, 64, 64)
 
 
-class Grounding(FrameTask):
+class Grounding(BoxTask):
+    headline = "AP50"
     output_names = ("heatmap", "log_size", "offset", "mask_logits")
     static_inputs = ("input_ids", "attention_mask")
 
@@ -67,15 +67,17 @@ class Grounding(FrameTask):
             "attention_mask": np.array([[1] * len(ids) + padding], np.int64),
         }
 
-    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
-        shape = np.shape(inputs["image"])
-        background, foreground = outputs["mask_logits"][0]
-        mask = frames.to_frame(foreground - background, shape, self.spec.frame) > 0
-        return {**self._boxes(outputs, shape), "mask": mask.view(np.uint8)}
+    def _answer(self, outputs: Tensors, shape: tuple[int, ...], least: float) -> dict[str, Any]:
+        mask = self._lead(outputs, shape) > 0
+        return {**self._boxes(outputs, shape, least), "mask": mask.view(np.uint8)}
 
-    def _boxes(self, outputs: Tensors, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-        """Left, top, right and bottom in the frame's pixels, best first. Only peaks are decoded."""
-        heat, least = outputs["heatmap"][0, 0], self.spec.min_score
+    def _lead(self, outputs: Tensors, shape: tuple[int, ...]) -> np.ndarray:
+        background, foreground = outputs["mask_logits"][0]
+        return frames.to_frame(foreground - background, shape, self.spec.frame)
+
+    def _boxes(self, outputs: Tensors, shape: tuple[int, ...], least: float) -> dict[str, Any]:
+        """Only peaks are decoded."""
+        heat = outputs["heatmap"][0, 0]
         peaks = (heat >= math.log(least / (1 - least))) & (heat == cv2.dilate(heat, None))
         rows, columns = np.nonzero(peaks)
         best = np.argsort(-heat[rows, columns], kind="stable")[:MOST_BOXES]
@@ -83,31 +85,26 @@ class Grounding(FrameTask):
         centres = np.stack([columns, rows]) + outputs["offset"][0][:, rows, columns]
         halves = np.exp(outputs["log_size"][0][:, rows, columns].clip(max=10)) / 2
         corners = np.stack([centres - halves, centres + halves]).transpose(2, 0, 1)
-        place, stride = (
-            frames.placement(shape, self.spec.frame),
+        stride, scores = (
             self.spec.frame.size[1] / heat.shape[1],
+            1 / (1 + np.exp(-heat[rows, columns])),
         )
-        within = (corners * stride - (place.left, place.top)) / (place.width, place.height)
-        boxes = (within.clip(0, 1) * shape[1::-1]).reshape(-1, 4).astype(np.float32)
-        visible = (boxes[:, 2:] > boxes[:, :2]).all(1)  # not wholly in a letterbox's bars
-        return {"boxes": boxes[visible], "scores": 1 / (1 + np.exp(-heat[rows, columns][visible]))}
+        return self._on_frame(corners * stride, shape, scores=scores)
+
+    def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
+        truth = super().as_truth(outputs, inputs, weighed)
+        if weighed:
+            truth["confidence"] = np.tanh(abs(self._lead(outputs, np.shape(inputs["image"]))) / 2)
+        return truth
 
     def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None:
         folder.save_mask(name, answer["mask"])
         picture = inputs["image"].copy()
         inside = answer["mask"] > 0
-        picture[inside] = picture[inside] // 2 + np.array(_HIGHLIGHT, np.uint8) // 2
-        scale = max(0.4, picture.shape[0] / 1200)
-        columns = ("frame", "prompt", "score", "left", "top", "right", "bottom")
-        rows = []
-        for box, score in zip(answer["boxes"].tolist(), answer["scores"].tolist(), strict=True):
-            left, top, right, bottom = map(round, box)
-            cv2.rectangle(picture, (left, top), (right, bottom), _HIGHLIGHT, 2)
-            _write(picture, f"{score:.2f}", (left, max(12, top - 4)), scale)
-            rows.append((name, inputs["prompt"], round(score, 4), *(round(x, 1) for x in box)))
-        _write(picture, inputs["prompt"], (4, picture.shape[0] - 8), scale)
-        folder.save_overlay(name, picture)
-        folder.add_rows(columns, rows)
+        picture[inside] = picture[inside] // 2 + np.array(HIGHLIGHT, np.uint8) // 2
+        write(picture, inputs["prompt"], (4, picture.shape[0] - 8))
+        prompts = [inputs["prompt"]] * len(answer["scores"])
+        self._save_boxes(folder, name, picture, answer, "prompt", prompts)
 
     def example(self, size: tuple[int, int] | None = None) -> dict[str, Any]:
         sample = super().example(size)
@@ -117,11 +114,3 @@ class Grounding(FrameTask):
             low, high = (0, 0, 2, -5, 2), (width, height, 150, 5, 30)
             sample["radar"] = np.random.RandomState(0).uniform(low, high, (200, 5))
         return sample
-
-
-def _write(picture: np.ndarray, text: str, corner: tuple[int, int], scale: float) -> None:
-    font = cv2.FONT_HERSHEY_SIMPLEX
-    (width, height), below = cv2.getTextSize(text, font, scale, 1)
-    far = (corner[0] + width, corner[1] + below)
-    cv2.rectangle(picture, (corner[0], corner[1] - height), far, (0, 0, 0), cv2.FILLED)
-    cv2.putText(picture, text, corner, font, scale, (255, 255, 255), 1, cv2.LINE_AA)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from edgeyard.errors import InputError
 from edgeyard.tasks import images
 from edgeyard.tasks.tables import Row, read_table
 
+# Each line of it pairs a frame with its horizon mask.
+MODS_LISTING = "imu_mapping.txt"
 _INTRINSICS = ("fx", "fy", "cx", "cy")
 
 
@@ -40,7 +42,21 @@ def horizon_source(path: Path, intrinsics: Sequence[float] | None) -> images.Com
         raise InputError(f"{path} does not exist. Give --horizon a folder, a mask or a CSV file.")
     if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
         return images.by_frame(path, images.SUFFIXES, images.read_mask, "horizon mask")
+    if path.name == MODS_LISTING:
+        return _from_listing(path)
     return _from_attitudes(path, intrinsics)
+
+
+def _from_listing(path: Path) -> images.Companion:
+    lines = (line.split() for line in path.read_text("utf-8-sig", "replace").splitlines())
+    masks = {Path(words[0]).stem: path.parent / words[-1] for words in lines if words}
+
+    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in masks:
+            raise InputError(f"{path} has no line for frame '{name}'. Add one.")
+        return images.read_mask(masks[name])
+
+    return read
 
 
 def _from_attitudes(path: Path, intrinsics: Sequence[float] | None) -> images.Companion:
@@ -48,11 +64,11 @@ def _from_attitudes(path: Path, intrinsics: Sequence[float] | None) -> images.Co
     aliases |= {"roll_deg": "roll", "pitch_deg": "pitch"}
     rows: dict[str, Row] = {}
     for row in read_table(path, ("frame", "roll", "pitch"), aliases):
-        if rows.setdefault(_frame_key(row.cells["frame"]), row) is not row:
+        if rows.setdefault(images.frame_key(row.cells["frame"]), row) is not row:
             raise InputError(f"{path}, line {row.line} repeats a frame. Keep one row for each.")
 
     def compute(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        row = rows.get(_frame_key(name))
+        row = rows.get(images.frame_key(name))
         if row is None:
             raise InputError(f"{path} has no row for frame '{name}'. Add one.")
         if intrinsics is None and not set(_INTRINSICS) <= row.cells.keys():
@@ -61,9 +77,3 @@ def _from_attitudes(path: Path, intrinsics: Sequence[float] | None) -> images.Co
         return horizon_mask(shape, row.number("roll"), row.number("pitch"), camera)
 
     return compute
-
-
-def _frame_key(name: str) -> str:
-    path = PureWindowsPath(name)  # splits at either slash
-    stem = path.stem if path.suffix.lower() in images.SUFFIXES else path.name
-    return str(int(stem)) if stem.isdecimal() else stem  # spreadsheets drop leading zeros

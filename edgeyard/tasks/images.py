@@ -1,7 +1,7 @@
 """Finding and decoding image files."""
 
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import cv2
@@ -61,3 +61,10 @@ def _decode(path: Path, flags: int) -> np.ndarray:
     if image is None:
         raise InputError(f"{path} is not a whole image. Copy it again, or remove it.")
     return image
+
+
+def frame_key(name: str) -> str:
+    """One spelling for the ways in which a table can name a frame."""
+    path = PureWindowsPath(name)  # splits at either slash
+    stem = path.stem if path.suffix.lower() in SUFFIXES else path.name
+    return str(int(stem)) if stem.isdecimal() else stem  # spreadsheets drop leading zeros

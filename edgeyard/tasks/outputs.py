@@ -13,10 +13,13 @@ from PIL import Image, PngImagePlugin
 
 from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError, PrerequisiteError
+from edgeyard.tasks.tables import inert
 
 RECORD = "run.json"
 _FORMAT = "edgeyard-run"
-_WRITTEN = (RECORD, "masks", "overlays", "outputs", "overlay.mp4", "predictions.csv")
+# Obstacles black, water red and sky green.
+_MODS_BGR = np.array([(0, 0, 0), (0, 0, 255), (0, 255, 0)], np.uint8)
+_WRITTEN = (RECORD, "masks", "mods", "overlays", "outputs", "overlay.mp4", "predictions.csv")
 
 
 class OutputFolder(ExitStack):
@@ -73,6 +76,10 @@ class OutputFolder(ExitStack):
                 raise PrerequisiteError(f"OpenCV cannot write {path}. Install it with FFmpeg.")
         self._video.write(picture)
 
+    def save_for_mods(self, sequence: str, name: str, mask: np.ndarray) -> None:
+        picture = cv2.imencode(".png", _MODS_BGR[mask])[1]
+        self._file("mods", f"{sequence}/{name}.png").write_bytes(picture)
+
     def save_arrays(self, name: str, arrays: Tensors) -> None:
         contents: dict[str, Any] = dict(arrays)
         np.savez(self._file("outputs", f"{name}.npz"), **contents)
@@ -83,10 +90,4 @@ class OutputFolder(ExitStack):
             file = (self.path / "predictions.csv").open("w", newline="", encoding="utf-8")
             self._table = csv.writer(self.enter_context(file))
             self._table.writerow([*columns, *(["note"] if note else [])])
-        self._table.writerows([*map(_inert, row), *note] for row in rows)
-
-
-def _inert(cell: object) -> object:
-    """Keep a spreadsheet from running a file's or a class's name as a formula."""
-    risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if risky else cell
+        self._table.writerows([*map(inert, row), *note] for row in rows)

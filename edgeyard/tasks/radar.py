@@ -26,16 +26,19 @@ def read_radar(path: Path) -> np.ndarray:
     return np.array([[row.number(name) for name in COLUMNS] for row in rows]).reshape(-1, 5)
 
 
-def radar_map(radar: Any, shape: tuple[int, ...], spec: FrameSpec) -> np.ndarray:
-    """Range, velocity and power as (3, H, W), placed as a frame of that shape is."""
+def points_in_view(radar: Any, shape: tuple[int, ...]) -> np.ndarray:
     points = _points(
         read_radar(Path(radar)) if isinstance(radar, str | os.PathLike) else radar, shape
     )
     if not np.isfinite(points).all():
         raise InputError("The radar holds NaN or infinity. Drop those returns.")
     u, v = points[:, 0], points[:, 1]
-    points = points[(u >= 0) & (u < shape[1]) & (v >= 0) & (v < shape[0])]
-    place = frames.placement(shape, spec)
+    return points[(u >= 0) & (u < shape[1]) & (v >= 0) & (v < shape[0])]
+
+
+def radar_map(radar: Any, shape: tuple[int, ...], spec: FrameSpec) -> np.ndarray:
+    """Range, velocity and power as (3, H, W), placed as a frame of that shape is."""
+    points, place = points_in_view(radar, shape), frames.placement(shape, spec)
     columns = (points[:, 0] * place.width / shape[1]).astype(int) + place.left
     rows = (points[:, 1] * place.height / shape[0]).astype(int) + place.top
     # Where returns share a pixel the nearest is kept, whatever their order in the file.

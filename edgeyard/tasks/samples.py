@@ -1,9 +1,10 @@
-"""Reading a file, a folder or a video as samples for a task."""
+"""Reading a file, a folder, a video or a data set as samples for a task."""
 
 import itertools
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ import cv2
 import numpy as np
 
 from edgeyard.errors import InputError, gist
-from edgeyard.tasks import data_sets, images, radar
-from edgeyard.tasks.base import Task, TensorTask
-from edgeyard.tasks.horizon import horizon_source
+from edgeyard.tasks import coco, data_sets, images, labels, radar
+from edgeyard.tasks.base import FrameTask, Sample, Task
+from edgeyard.tasks.data_sets import beside
+from edgeyard.tasks.horizon import MODS_LISTING, horizon_source
 from edgeyard.tasks.images import Companion
+from edgeyard.tasks.synthetic import Purpose, SyntheticSamples
 
 _ARRAYS = (".npy", ".npz")
 _VIDEOS = (".avi", ".h264", ".h265", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm")
@@ -22,57 +25,131 @@ _VIDEOS = (".avi", ".h264", ".h265", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".
 
 @dataclass(frozen=True)
 class Extras:
-    """Where the inputs beside the frame come from."""
+    """Where the inputs beside the frame come from, and which part of a data set to take."""
 
     horizon: Path | None = None
     intrinsics: Sequence[float] | None = None
     radar: Path | None = None
     prompt: str | None = None
+    split: str | None = None
+
+    @classmethod
+    def of(
+        cls, horizon: Any, intrinsics: Any, radar: Any, prompt: str | None, split: str | None = None
+    ) -> "Extras":
+        """With paths as text or as paths."""
+        return cls(horizon and Path(horizon), intrinsics, radar and Path(radar), prompt, split)
 
 
 class Samples:
-    """Named samples, read one at a time."""
+    """Named samples, read one at a time. `purpose` keeps synthetic scenes for each use apart."""
 
-    def __init__(self, path: Path, task: Task, extras: Extras | None = None) -> None:
+    def __init__(
+        self, path: Path, task: Task, extras: Extras | None = None, purpose: Purpose = "evaluate"
+    ) -> None:
+        self._path, self._task, extras = path, task, extras or Extras()
+        self._spec = task.spec if isinstance(task, FrameTask) else None
+        self.description = path.absolute().name
+        self.video_fps: float | None = None
+        self._files: list[tuple[str, Path]] = []
+        self._masks: Path | None = None
+        self._annotated: list[coco.Entry] = []
+        self._synthetic = SyntheticSamples.named(path, task, purpose)
+        require_taken(task, extras)
+        if self._synthetic:
+            if extras != Extras():
+                raise InputError("Synthetic scenes come whole. Give --data synthetic alone.")
+            self.count, self.description = self._synthetic.count, "synthetic scenes"
+            return
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
-        self._path, self._task, extras = path, task, extras or Extras()
-        self.video_fps: float | None = None
-        self._files: dict[str, Path] = {}
-        takes_frames = not isinstance(task, TensorTask)
-        if takes_frames and path.suffix.lower() in _VIDEOS:
+        extras = self._index(extras)
+        if extras.split and not self._annotated:
+            raise InputError(f"{path} has no named splits. Leave out --split.")
+        stored_whole = self._files and all(_is_array(file) for _, file in self._files)
+        if stored_whole and extras != Extras():
+            raise InputError(f"The arrays in {path} hold every input. Give none beside them.")
+        own = {"image", "prompt"} if self._annotated else {"image"}
+        wanted = () if stored_whole else [name for name in task.input_names if name not in own]
+        self._companions = companions_for(path, wanted, extras)
+
+    def _index(self, extras: Extras) -> Extras:
+        path, spec = self._path, self._spec
+        if spec and path.suffix.lower() in _VIDEOS:
             video = cv2.VideoCapture(str(path.resolve()))
             self.count = max(0, int(video.get(cv2.CAP_PROP_FRAME_COUNT)))
             self.video_fps = video.get(cv2.CAP_PROP_FPS) or 25.0
             video.release()
-        elif takes_frames and path.suffix.lower() in data_sets.SUFFIXES:
+            return extras
+        if spec and path.suffix.lower() in data_sets.SUFFIXES:
             data_set = data_sets.read_data_set(path)
-            self._files, self.count = data_set.frames, len(data_set.frames)
-            if not self.count:
+            self._files, self._masks = list(data_set.frames.items()), data_set.masks
+            if not self._files:
                 raise InputError(f"{path} leads to no frames. Check its image_dir and image_list.")
-            if "imu" in task.input_names:
-                extras = replace(extras, horizon=extras.horizon or data_set.horizons)
+            extras = replace(extras, horizon=extras.horizon or data_set.horizons)
+        elif spec and extras.prompt is None and (listing := coco.find(path, spec)):
+            self._annotated = coco.read_entries(listing, spec, extras.split)
+            self._files = [(entry.name, entry.file) for entry in self._annotated]
         else:
-            self._files = _find(path, (*images.SUFFIXES, *_ARRAYS) if takes_frames else _ARRAYS)
-            self.count = len(self._files)
-        stored_whole = self._files and all(map(_is_array, self._files.values()))
-        self._companions = {} if stored_whole else _companions(path, task, extras)
+            self._files = [*_find(path, (*images.SUFFIXES, *_ARRAYS) if spec else _ARRAYS).items()]
+            self._masks = beside(path, "masks")
+        self.count = len(self._files)
+        return extras
+
+    @cached_property
+    def _labels(self) -> Companion | None:
+        if not self._spec or not self._files:
+            return None
+        return labels.find(self._spec, self._path, self._files[0][1].parent, self._masks)
+
+    @property
+    def labelled(self) -> bool:
+        return bool(self._synthetic or self._annotated or self._labels)
+
+    @property
+    def place(self) -> Path:
+        """The folder or the video that holds the frames."""
+        return (self._files[0][1].parent if self._files else self._path).absolute()
+
+    def in_split(self, name: str) -> Sequence[int]:
+        """The samples that the data set itself puts in that split."""
+        return [index for index, entry in enumerate(self._annotated) if entry.split == name]
+
+    def frame_boundary(self, indices: Sequence[int], cut: int) -> int:
+        """`cut`, moved back until it parts no frame's prompts."""
+        files = self._files
+        while cut and files and files[indices[cut]][1] == files[indices[cut - 1]][1]:
+            cut -= 1
+        return cut
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        return self.spread(None)
+        return ((sample.name, sample.inputs) for sample in self.read())
 
-    def spread(self, most: int | None) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Up to `most` samples, at even steps through all of them."""
-        step = max(1, self.count // most) if most else 1
-        stop = step * most if most else None
+    def read(self, indices: Iterable[int] | None = None, truth: bool = False) -> Iterator[Sample]:
+        """Those samples, or all. A video gives them in its own order."""
         if self.video_fps is not None:
-            for name, frame in itertools.islice(self._video_frames(), 0, stop, step):
-                yield name, self._with_companions(name, frame)
-        for name, path in itertools.islice(self._files.items(), 0, stop, step):
-            if _is_array(path):
-                yield name, self._read_arrays(path)
-            else:
-                yield name, self._with_companions(name, images.read_frame(path))
+            wanted = None if indices is None else set(indices)
+            stop = None if wanted is None else max(wanted, default=-1) + 1
+            for index, (name, frame) in enumerate(itertools.islice(self._video_frames(), stop)):
+                if wanted is None or index in wanted:
+                    yield Sample(name, self._with_companions(name, frame))
+            return
+        for index in range(self.count) if indices is None else indices:
+            yield self._synthetic[index] if self._synthetic else self._from_file(index, truth)
+
+    def _from_file(self, index: int, truth: bool) -> Sample:
+        name, path = self._files[index]
+        if _is_array(path):
+            inputs = self._read_arrays(path)
+        else:
+            inputs = self._with_companions(path.stem, images.read_frame(path))
+        if self._annotated:
+            entry = self._annotated[index]
+            inputs |= {"prompt": entry.prompt} if entry.prompt else {}
+            return Sample(name, inputs, entry.truth(inputs["image"].shape) if truth else None)
+        if truth and self._labels:
+            return Sample(name, inputs, self._labels(name, inputs["image"].shape))
+        return Sample(name, inputs)
 
     def _with_companions(self, name: str, frame: np.ndarray) -> dict[str, Any]:
         further = {key: read(name, frame.shape) for key, read in self._companions.items()}
@@ -106,6 +183,13 @@ class Samples:
         return sample
 
 
+def spread(indices: Sequence[int], most: int) -> Sequence[int]:
+    """Up to `most` of them, at even steps through all."""
+    if len(indices) <= most:
+        return indices
+    return [indices[step * len(indices) // most] for step in range(most)]
+
+
 def _is_array(path: Path) -> bool:
     return path.suffix.lower() in _ARRAYS
 
@@ -114,8 +198,8 @@ def _find(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
     if path.is_file():
         files = {path.stem: path} if path.suffix.lower() in suffixes else {}
     else:
-        folder = next((path / name for name in ("images", "image") if (path / name).is_dir()), path)
-        files = images.files_by_name(folder, suffixes)
+        inner = (path / name for name in data_sets.FRAME_FOLDERS)
+        files = images.files_by_name(next(filter(Path.is_dir, inner), path), suffixes)
         # Arrays beside frames are labels or notes, not samples.
         files = {name: file for name, file in files.items() if not _is_array(file)} or files
     if not files:
@@ -126,38 +210,34 @@ def _find(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
     return files
 
 
-def _companions(path: Path, task: Task, extras: Extras) -> dict[str, Companion]:
+def require_taken(task: Task, extras: Extras) -> None:
     for name, option in (("imu", "horizon"), ("radar", "radar"), ("prompt", "prompt")):
         if getattr(extras, option) is not None and name not in task.input_names:
             raise InputError(f"This model takes no {option}. Leave out --{option}.")
+
+
+def companions_for(path: Path, wanted: Sequence[str], extras: Extras) -> dict[str, Companion]:
     companions: dict[str, Companion] = {}
-    if "imu" in task.input_names:
-        horizon = extras.horizon or _beside(path, "imus")
+    if "imu" in wanted:
+        horizon = extras.horizon or beside(path, MODS_LISTING) or beside(path, "imus")
         if horizon is None:
             raise InputError(
                 "This model needs the horizon for each frame. Give --horizon a folder of masks, "
                 "one mask, or a CSV of roll and pitch; or keep masks in imus/ beside images/."
             )
         companions["imu"] = horizon_source(horizon, extras.intrinsics)
-    if "radar" in task.input_names:
-        returns = extras.radar or _beside(path, "radar")
+    if "radar" in wanted:
+        returns = extras.radar or beside(path, "radar")
         if returns is None:
             raise InputError(
                 "This model needs radar for each frame. Give --radar a CSV file or a folder of "
                 "them, or keep them in radar/ beside image/."
             )
         companions["radar"] = images.by_frame(returns, radar.SUFFIXES, radar.read_radar, "radar")
-    if "prompt" in task.input_names:
+    if "prompt" in wanted:
         if extras.prompt is None:
             raise InputError(
                 "This model needs a sentence. Give one, as in --prompt 'the red buoy'."
             )
         companions["prompt"] = lambda name, shape: extras.prompt
     return companions
-
-
-def _beside(path: Path, name: str) -> Path | None:
-    """A data set's folder of that name, given the set, its frames' folder or one frame."""
-    folder = path.absolute() if path.is_dir() else path.absolute().parent
-    root = folder.parent if folder.name in ("images", "image") else folder
-    return root / name if (root / name).is_dir() else None

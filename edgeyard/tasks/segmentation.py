@@ -11,9 +11,13 @@ from edgeyard.errors import InputError
 from edgeyard.manifest import TaskSpec
 from edgeyard.tasks import frames
 from edgeyard.tasks.base import Files, FrameTask, Inputs
+from edgeyard.tasks.metrics.base import Scorer
+from edgeyard.tasks.metrics.masks import MaskScorer
 from edgeyard.tasks.outputs import OutputFolder
 
-MOST_CLASSES = 256
+MOST_CLASSES = 255
+# The label of a pixel that is neither learnt from nor scored.
+IGNORED = 255
 # WaSR's colours for obstacle, water and sky, then hues spaced by the golden ratio.
 PALETTE = np.array(
     [(247, 195, 37), (41, 167, 224), (90, 75, 164)]
@@ -47,11 +51,11 @@ class Segmentation(FrameTask):
         mask = (mask != 0).view(np.uint8)
         if self.spec.frame.fit != "stretch":
             mask = cv2.resize(mask, frame_shape[1::-1], interpolation=cv2.INTER_NEAREST)
-        return np.ascontiguousarray(frames.fit(mask, self.spec.frame, nearest=True))
+        return np.ascontiguousarray(frames.fit(mask, self.spec.frame, "nearest"))
 
     def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         shape = np.shape(inputs["image"])
-        first, *others = outputs["logits"][0]
+        first, *others = _planes(outputs)
         # A running maximum over each class's lead on the first: NumPy's argmax across planes is
         # several times slower, and enlarging is linear, so the first plane need not be enlarged.
         mask = np.zeros(shape[:2], np.uint8)
@@ -68,6 +72,22 @@ class Segmentation(FrameTask):
         colours = cv2.applyColorMap(answer["mask"], PALETTE[:, None])
         folder.save_overlay(name, cv2.addWeighted(inputs["image"], 0.55, colours, 0.45, 0))
 
+    def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer:
+        return MaskScorer(self.spec.classes, danger_zone)
+
+    def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
+        truth = self.finish(outputs, inputs)
+        if weighed:
+            shape, logits = np.shape(inputs["image"]), _planes(outputs)
+            best = second = np.full(shape[:2], -np.inf, np.float32)
+            for plane in logits:
+                enlarged = frames.to_frame(plane, shape, self.spec.frame)
+                second = np.maximum(second, np.minimum(best, enlarged))
+                best = np.maximum(best, enlarged)
+            has_softmax = logits.min() >= 0 and np.allclose(logits.sum(0), 1, atol=0.02)
+            truth["confidence"] = best - second if has_softmax else np.tanh((best - second) / 2)
+        return truth
+
     def example(self, size: tuple[int, int] | None = None) -> dict[str, Any]:
         sample = super().example(size)
         if self.spec.horizon:
@@ -75,3 +95,9 @@ class Segmentation(FrameTask):
             rows, columns = np.ogrid[:height, :width]
             sample["imu"] = (rows / height > 0.35 + 0.15 * columns / width).astype(np.uint8)
         return sample
+
+
+def _planes(outputs: Tensors) -> np.ndarray:
+    """One for each class. A single logit is the second class's lead on the first."""
+    logits = outputs["logits"][0]
+    return logits if len(logits) > 1 else np.concatenate([np.zeros_like(logits), logits])

@@ -76,3 +76,9 @@ def _rows(
         padded = cells + [""] * len(header)
         rows.append(Row(path, line, dict(zip(header, padded, strict=False)), mark))
     return rows
+
+
+def inert(cell: object) -> object:
+    """Keep a spreadsheet from running a file's or a class's name as a formula."""
+    risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if risky else cell

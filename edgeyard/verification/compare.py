@@ -34,7 +34,7 @@ class Case:
 class Mismatch(VerificationError):
     def __init__(self, problem: str, case: Case, by: str) -> None:
         super().__init__(f"Verification failed: on {case.name}, run by {by}, {problem}.")
-        self.case = case
+        self.problem, self.case = problem, case
 
 
 def is_finite(array: np.ndarray) -> bool:

@@ -79,7 +79,7 @@ def test_the_real_compilers_take_them_all(target, tmp_path):
         tmp_path / "m.onnx", out=tmp_path / "b", target=target
     ).manifest.verification
     assert verification.compiled
-    assert len(verification.checks) == (2 if target == "oak" else 1)
+    assert len(verification.checks) == (3 if target == "oak" else 2)
 
 
 @pytest.mark.parametrize("target", ["tensorrt", "oak"])

@@ -8,6 +8,7 @@ from edgeyard.benchmarks import documents
 from edgeyard.benchmarks.gate.verdict import Limit
 from edgeyard.benchmarks.results import Result
 from edgeyard.errors import InputError, some
+from edgeyard.tasks.metrics.base import is_fraction
 
 P99_FRAMES = 100
 
@@ -40,11 +41,6 @@ class TimeLimits:
             yield _limit("joules a frame", self.max_joules, joules)
 
 
-def is_fraction(score: str) -> bool:
-    """The others name their unit in brackets, and are errors, so lower is better."""
-    return not score.endswith(")")
-
-
 def accuracy_limit(
     least: float, evaluation: documents.PathLike | None, score: str | None, graph_sha256: str
 ) -> Limit:
@@ -53,8 +49,8 @@ def accuracy_limit(
     if not 0 <= least <= 1:
         raise InputError("Give --min-accuracy from 0 to 1, or as a percentage such as 90%.")
     name = score or "accuracy"
-    if not is_fraction(name):
-        raise InputError(f"'{name}' is not a percentage. Give --score one that is.")
+    if not is_fraction(name) or name.startswith("error"):
+        raise InputError(f"'{name}' is an error, not an accuracy. Give --score another.")
     if evaluation is None:
         return _limit(name, least, "give --eval the file from `edgeyard eval --json`", True)
     scored = documents.read(

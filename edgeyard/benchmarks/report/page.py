@@ -7,7 +7,6 @@ import jinja2
 import edgeyard
 from edgeyard.benchmarks import documents
 from edgeyard.benchmarks.gate import wording
-from edgeyard.benchmarks.gate.limits import is_fraction
 from edgeyard.benchmarks.profile.records import Block, Profile
 from edgeyard.benchmarks.profile.table import columns
 from edgeyard.benchmarks.report import charts
@@ -15,6 +14,7 @@ from edgeyard.benchmarks.report.gathering import Results
 from edgeyard.benchmarks.report.spreadsheet import as_csv
 from edgeyard.errors import InputError
 from edgeyard.manifest import UNTRAINED
+from edgeyard.tasks.metrics.base import is_fraction
 
 
 def report(*results: documents.PathLike, out: documents.PathLike) -> Path:

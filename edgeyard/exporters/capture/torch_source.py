@@ -3,23 +3,22 @@
 import copy
 import inspect
 import os
-from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
 from edgeyard.bundle import TOKENIZER
-from edgeyard.errors import InputError, gist
+from edgeyard.errors import InputError
 from edgeyard.exporters.capture.flat_call import FlatCall
 from edgeyard.exporters.capture.tracing import trace
 from edgeyard.exporters.source import Request, Source
 from edgeyard.manifest import TaskSpec
-from edgeyard.models.builtins import BERT_VOCABULARY, BUILTINS
-from edgeyard.models.catalog import builtin_options, card_of, create_model
+from edgeyard.models.builtins import BUILTINS
+from edgeyard.models.catalog import card_of, create_model, options_for
+from edgeyard.models.vocabulary import tokenizer_file
 from edgeyard.tasks import frame_task
 
 
@@ -42,21 +41,23 @@ def torch_source(model: Any, request: Request) -> Source:
     )
     examples = card.example_inputs if request.example_inputs is None else request.example_inputs
     spec = request.adjust(_sized_like(card.task, examples))
-    files = {TOKENIZER: _tokenizer_file(request)} if spec and spec.tokens else {}
+    files = {}
+    if spec and spec.tokens:
+        files[TOKENIZER] = tokenizer_file(request.tokenizer, card.tokenizer)
     task = frame_task(spec, files.__getitem__) if spec else None
     if task is not None:
-        if card.task and len(task.spec.classes) != len(card.task.classes):
-            raise InputError(f"The model has {len(card.task.classes)} classes. Give as many names.")
         call = FlatCall.for_task(_on_cpu(model), task)
     elif request.inputs:
         call = FlatCall.for_specs(_on_cpu(model), request.inputs)
     elif examples is not None:
         call = FlatCall.for_examples(_on_cpu(model), examples)
+    elif request.task:
+        call = FlatCall.for_examples(_on_cpu(model), torch.ones(request.image_shape()))
     else:
         name = next(iter(inspect.signature(model.forward).parameters), "x")
         raise InputError(f"Give the model's inputs: --input {name}:1x3x224x224, or example_inputs.")
     call.evaluate(call.examples)  # learns the outputs, and fails early on a wrong shape
-    real = task is None and not request.inputs
+    real = task is None and not request.inputs and examples is not None
     return Source(
         origin=origin,
         task=task,
@@ -69,25 +70,8 @@ def torch_source(model: Any, request: Request) -> Source:
     )
 
 
-def _tokenizer_file(request: Request) -> Path:
-    if request.tokenizer:
-        return request.tokenizer
-    try:
-        return Path(huggingface_hub.hf_hub_download(BERT_VOCABULARY, TOKENIZER))
-    except Exception as error:  # the hub's client has errors of its own
-        raise InputError(
-            f"Could not fetch {TOKENIZER} of {BERT_VOCABULARY} from the hub ({gist(error)}). "
-            "Give a copy to --tokenizer."
-        ) from error
-
-
 def _create(name: str, request: Request) -> nn.Module:
-    options = dict(request.options)
-    takes = builtin_options(name) if name in BUILTINS else ()
-    if request.classes and ("num_classes" in takes or name.startswith("timm/")):
-        options.setdefault("num_classes", len(request.classes))
-    if "size" in takes and "size" in request.frame:
-        options["size"] = list(request.frame["size"])
+    options = options_for(name, request.options, request.classes, request.frame.get("size"))
     if request.untrained and request.weights:
         raise InputError("Give --weights or --untrained, not both.")
     if request.untrained and name.startswith("timm/"):

@@ -12,6 +12,7 @@ from edgeyard.errors import InputError
 from edgeyard.models.nanomvg.layers import depthwise, separable
 
 _TEXT_ENCODERS = {"mobilebert": "MobileBert", "bert": "Bert"}
+_PRETRAINED = {"mobilebert": "google/mobilebert-uncased", "bert": "google-bert/bert-base-uncased"}
 _RADAR_STEM = 8
 # Typical range (m), velocity (m/s) and power (dB), to bring the three near 1.
 _RADAR_UNITS = (50.0, 5.0, 20.0)
@@ -57,6 +58,12 @@ class TextEncoder(nn.Module):
         network = getattr(transformers, f"{_TEXT_ENCODERS[kind]}Model")
         self.encoder = network(config, add_pooling_layer=False)
         self.channels = config.hidden_size
+
+    def load_pretrained(self) -> None:
+        """With fewer layers, it takes the first ones."""
+        name = _PRETRAINED[self.encoder.config.model_type]
+        published = type(self.encoder).from_pretrained(name).state_dict()
+        self.encoder.load_state_dict({key: published[key] for key in self.encoder.state_dict()})
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         # MobileBERT embeds each token with its neighbours, so the padding's ids must not vary.

@@ -29,7 +29,22 @@ class DeformableConv(nn.Module):
             nn.init.zeros_(parameter)  # so that it starts as a plain convolution
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(x, self.offsets(x))
+        learning = self.training or torch.is_autocast_enabled(x.device.type)
+        return (self._by_sampling if learning else self.conv)(x, self.offsets(x))
+
+    def _by_sampling(self, x: Tensor, offsets: Tensor) -> Tensor:
+        """The same numbers. torchvision's kernel has no bf16, and a slow gradient on CPUs."""
+        count, channels, height, width = x.shape
+        down, across, rows, columns = torch.meshgrid(
+            *(torch.arange(size, device=x.device) for size in (3, 3, height, width)), indexing="ij"
+        )
+        taps = torch.stack([columns + across, rows + down], -1).flatten(0, 1) - 0.5
+        places = taps + offsets.float().unflatten(1, (9, 2)).flip(2).permute(0, 1, 3, 4, 2)
+        grid = 2 * places.flatten(1, 2) / places.new_tensor([width, height]) - 1
+        sampled = functional.grid_sample(x.float(), grid, align_corners=False)
+        weight = self.conv.weight.flatten(1).expand(count, -1, -1)
+        y = weight @ sampled.reshape(count, channels * 9, height * width)
+        return (y + self.conv.bias[:, None]).unflatten(2, (height, width))
 
 
 class PositionEncoding(nn.Module):

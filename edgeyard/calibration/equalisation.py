@@ -1,0 +1,156 @@
+"""Bringing a tensor's channels to like sizes, by scaling the weights on both sides of it.
+
+One scale must serve a whole tensor, so without this a small channel gets only a few levels. It is
+exact: only operators that let a positive scale through stand between the layers.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+from scipy.optimize import Bounds, minimize
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from edgeyard.calibration.layers import Layer
+from edgeyard.passes import nodes
+from edgeyard.passes.nodes import attribute, dims, kind, operand, operands
+
+_PER_ELEMENT = frozenset({"Identity", "LeakyRelu", "Relu"})
+_PER_PLANE = frozenset({"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize"})
+_VIEWS = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+# The label of channels whose scale cannot change.
+_FIXED = 0
+_SHARPNESS = 32
+
+
+class Channels:
+    """Labels each channel of each tensor. Channels that must be scaled alike share a label."""
+
+    def __init__(self, graph: ir.Graph, layers: Sequence[Layer]) -> None:
+        self._layers = {layer.node: layer for layer in layers}
+        self._labels: dict[ir.Value, np.ndarray] = {}
+        self.axes: dict[ir.Value, int] = {}
+        self._links: list[np.ndarray] = [np.zeros((2, 1), int)]
+        self._count = _FIXED + 1
+        for node in graph:
+            self._visit(node)
+        for value in self._labels:
+            if value.is_graph_output() or any(n.graph is not graph for n in value.consumers()):
+                self._fix(value)
+        pairs = np.hstack(self._links)
+        linked = coo_array((np.ones(pairs.shape[1]), tuple(pairs)), shape=(self._count,) * 2)
+        _, merged = connected_components(linked, directed=False)
+        self._labels = {value: merged[labels] for value, labels in self._labels.items()}
+
+    def _fix(self, *values: ir.Value) -> None:
+        known = (self._labels[value] for value in values if value in self._labels)
+        self._links += [np.stack([labels, 0 * labels + _FIXED]) for labels in known]
+
+    def _along(self, value: ir.Value, axis: int) -> np.ndarray:
+        if self.axes.get(value) == axis:
+            return self._labels[value]
+        self._fix(value)
+        return np.full(dims(value)[axis] or 0, _FIXED)
+
+    def _visit(self, node: ir.Node) -> None:
+        if layer := self._layers.get(node):
+            self._along(layer.input, axis := layer.channel_axis)
+            size = dims(node.outputs[0])[axis] or 0
+            results, self._count = [np.arange(size) + self._count], self._count + size
+        else:
+            axis = next((self.axes[x] for x in operands(node) if x in self.axes), -1)
+            static = all(map(nodes.static_dims, node.outputs))
+            results = self._through(node, axis) if axis >= 0 and static else []
+            if not results and axis >= 0 and static and self.axes.get(operand(node, 0)) == axis:
+                axis, results = self._moved(node, axis)
+        if not results:
+            self._fix(*operands(node))
+        for value, labels in zip(node.outputs, results, strict=False):
+            self._labels[value], self.axes[value] = labels, axis
+
+    def _through(self, node: ir.Node, axis: int) -> list[np.ndarray]:
+        """The labels of the node's results, or none if a scale cannot pass through it."""
+        op, inputs, shape = kind(node), operands(node), dims(node.outputs[0])
+        before = dims(inputs[0])
+        keeps_channels = before[: axis + 1] == shape[: axis + 1]
+        if op in ("ReduceMean", "ReduceMax"):
+            keeps_channels &= min(nodes.reduced_axes(node) or [0]) > axis
+        elif op not in _PER_ELEMENT | _VIEWS and not (op in _PER_PLANE and axis == 1):
+            keeps_channels = False
+        if keeps_channels:
+            return [self._along(inputs[0], axis)]
+        whole = [x for x in inputs if len(dims(x)) == len(shape) and dims(x)[axis] == shape[axis]]
+        stacks = op == "Concat" and attribute(node, "axis") % len(shape) != axis
+        if (stacks or op in ("Add", "Sub", "Max", "Min")) and len(whole) == len(inputs):
+            first, *others = (self._along(x, axis) for x in inputs)
+            self._links += [np.stack([first, other]) for other in others]
+            return [first]
+        if op == "Mul" and (scaled := next((x for x in whole if x in self.axes), None)):
+            self._fix(inputs[inputs[0] is scaled])
+            return [self._along(scaled, axis)]
+        if op in ("Concat", "Split") and attribute(node, "axis", 0) % len(before) == axis:
+            parts = inputs if op == "Concat" else inputs[:1]
+            ends = list(itertools.accumulate(dims(y)[axis] or 0 for y in node.outputs))
+            return np.split(np.concatenate([self._along(x, axis) for x in parts]), ends[:-1])
+        return []
+
+    def _moved(self, node: ir.Node, axis: int) -> tuple[int, list[np.ndarray]]:
+        """Likewise, for a node that moves the channels to another axis."""
+        x, shape = operand(node, 0), dims(node.outputs[0])
+        labels = self._labels[x]
+        if kind(node) == "Transpose" and (order := attribute(node, "perm")):
+            return list(order).index(axis), [labels]
+        picks_rows = kind(node) == "Gather" and attribute(node, "axis", 0) % len(dims(x)) != axis
+        stays_last = axis == len(dims(x)) - 1 and (picks_rows or kind(node) == "Reshape")
+        if stays_last and shape and (shape[-1] or 0) % len(labels) == 0:
+            return len(shape) - 1, [np.tile(labels, (shape[-1] or 0) // len(labels))]
+        return axis, []
+
+    def equalise(self, ranges: Mapping[ir.Value, np.ndarray]) -> dict[ir.Value, np.ndarray]:
+        """Scale the weights for tensors with these ranges. Returns each channel's divisor."""
+        tensors = [(self._labels[v], sizes) for v, sizes in ranges.items() if v in self._labels]
+        divisors = _best_divisors([pair for pair in tensors if pair[1].any()], self._count)
+        applied = {value: divisors[labels] for value, labels in self._labels.items()}
+        for layer in self._layers.values():
+            outputs, matrix = applied[layer.node.outputs[0]], layer.matrix()
+            matrix = matrix / outputs.reshape(layer.groups, -1, 1)
+            if layer.input in applied:
+                inputs = applied[layer.input].reshape(layer.groups, 1, -1)
+                matrix *= np.repeat(inputs, matrix.shape[2] // inputs.shape[2], 2)
+            layer.set_constant(1, layer.as_weight(matrix))
+            if nodes.optional(layer.node, 2):
+                layer.set_constant(2, layer.bias() / outputs)
+        return applied
+
+
+def _best_divisors(tensors: Sequence[tuple[np.ndarray, np.ndarray]], count: int) -> np.ndarray:
+    """Those that give the least rounding noise, relative to each channel's own range.
+
+    For one tensor they are its ranges. Along a residual stream, many tensors must share them.
+    """
+    largest, terms = np.zeros(count), []
+    for labels, sizes in tensors:
+        sizes = np.maximum(sizes, sizes.max() * 1e-6)
+        np.maximum.at(largest, labels, sizes)
+        worth = 1 / (sizes**2 + np.median(sizes) ** 2 / 16)  # a near-dead channel has little
+        terms.append((labels, np.log(sizes), worth / len(sizes)))
+    largest[_FIXED] = 1
+
+    def noise(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        total, slope = 0.0, np.zeros(count)
+        for labels, log_sizes, worth in terms:
+            reach = _SHARPNESS * (log_sizes - logs[labels])
+            top = np.exp(reach - reach.max())  # a smooth maximum sets the tensor's step
+            step = np.exp(2 * (reach.max() + np.log(top.sum())) / _SHARPNESS)
+            each = step * worth * np.exp(2 * logs[labels])
+            total += each.sum()
+            np.add.at(slope, labels, 2 * (each - each.sum() * top / top.sum()))
+        slope[_FIXED] = 0
+        return total, slope
+
+    start = np.log(np.where(largest > 0, largest, 1))
+    bounds = Bounds(start - 20, start + 20)
+    found = minimize(noise, start, jac=True, bounds=bounds, options={"maxiter": 200})
+    return np.exp(found.x).astype(np.float32)

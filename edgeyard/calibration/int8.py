@@ -1,0 +1,151 @@
+"""Converting a graph to INT8, as Q/DQ nodes by a target's rules."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from edgeyard.calibration.equalisation import Channels
+from edgeyard.calibration.layers import Layer, find_layers, new_constant
+from edgeyard.calibration.placement import origins_of, quantised_reads
+from edgeyard.calibration.probing import Feeds
+from edgeyard.calibration.rounding import round_weights
+from edgeyard.calibration.sensitivity import Rounding, Step, Suspect, errors_of
+from edgeyard.calibration.statistics import measure_extents, measure_moments
+from edgeyard.errors import InputError
+from edgeyard.passes import cost
+from edgeyard.passes.nodes import dims, is_constant, kind, module_of, operands
+from edgeyard.targets import Int8Rules
+
+_FUSED = frozenset({"Add", "Clip", "Conv", "Gemm", "MatMul", "MaxPool", "Relu"})
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that a quantised tensor can take."""
+
+    scale: float
+    dtype: str
+    zero: int
+
+    def steps(self) -> list[Step]:
+        constants = [np.array(self.scale, np.float32), np.array(self.zero, self.dtype)]
+        return [("QuantizeLinear", constants, {}), ("DequantizeLinear", constants, {})]
+
+
+class Quantiser:
+    """Calibrates once. Then any choice of layers can be converted without seeing samples again."""
+
+    def __init__(self, model: ir.Model, rules: Int8Rules, feeds: Feeds) -> None:
+        # Equalised, and still exact.
+        self.model, self._rules, self._feeds = model.clone(), rules, feeds
+        self.layers = layers = find_layers(self.model.graph)
+        if not layers:
+            raise InputError("The model has no layer with weights for INT8. Use another precision.")
+        channels, reads = Channels(self.model.graph, layers), quantised_reads(layers, rules)
+        axes = {v.name or "": channels.axes.get(v, min(1, len(dims(v)) - 1)) for v in reads}
+        extents = measure_extents(self.model, axes, feeds)
+        ranges, forms = {}, {}
+        dense = (
+            x for x in layers if x.groups == 1 and channels.axes.get(x.input) == x.channel_axis
+        )
+        gains = {layer.input: layer.input_gains() for layer in dense}
+        for value in reads:
+            extent = extents[value.name or ""]
+            dtype, zero = rules.signed if extent.negative else rules.never_negative
+            forms[value] = dtype, zero, (levels := np.iinfo(dtype).max - zero)
+            ranges[value] = extent.ranges(levels, gains.get(value, 1)) * bool(extent.peak.any())
+        divisors = channels.equalise(ranges)
+        RemoveUnusedNodesPass()(self.model)
+        self.grids: dict[str, Grid] = {}
+        for value, (dtype, zero, levels) in forms.items():
+            span = float(np.max(ranges[value] / divisors.get(value, 1))) or 1
+            self.grids[value.name or ""] = Grid(span / levels, dtype, zero)
+        for layer in layers:
+            for origin in origins_of(layer.input):
+                self.grids[origin.name or ""] = self.grids[layer.input.name or ""]
+        moments = measure_moments(self.model, layers, feeds, extent.samples)
+        self.weights = {
+            layer.name: round_weights(layer.matrix(), moments.pop(layer.name), layer.takes_bias)
+            for layer in layers
+        }
+
+    @cached_property
+    def suspects(self) -> list[Suspect]:
+        """What each layer's own rounding does to the outputs."""
+        reads = quantised_reads(self.layers, self._rules)
+        roundings = [Rounding(value, self.grids[value.name or ""].steps()) for value in reads]
+        errors = dict(zip(reads, errors_of(self.model, roundings, self._feeds), strict=True))
+        suspects = []
+        for layer in self.layers:
+            activations = sum(errors[v] for v in quantised_reads([layer], self._rules))
+            # The weights' noise takes the same way out, so the two only differ in size.
+            step = self.grids[layer.input.name or ""].scale
+            unit = float(np.square(layer.matrix()).sum()) * step**2 / 12
+            weights = errors[layer.input] * self.weights[layer.name].noise / (unit or 1)
+            suspects.append(Suspect((layer.name,), activations + weights, cost.macs(layer.node)))
+        return suspects
+
+    def share_in_int8(self, kept: Collection[str]) -> float:
+        """Of the whole graph's MACs."""
+        inside = sum(cost.macs(layer.node) for layer in self.layers if layer.name not in kept)
+        return inside / cost.measure(self.model.graph).macs
+
+    def convert(self, kept: Collection[str] = (), nodes: bool = True) -> ir.Model:
+        """With the `kept` layers left in float. Without `nodes`, only the weights are rounded."""
+        model = self.model.clone()
+        layers = [layer for layer in find_layers(model.graph) if layer.name not in kept]
+        for value, readers in quantised_reads(layers, self._rules).items() if nodes else ():
+            _quantise(model.graph, value, readers, self.grids[value.name or ""])
+        for layer in layers:
+            self._round(layer, nodes)
+        RemoveUnusedNodesPass()(model)
+        return model
+
+    def _round(self, layer: Layer, as_node: bool) -> None:
+        rounded, node = self.weights[layer.name], layer.node
+        if layer.takes_bias:
+            layer.set_constant(2, layer.bias() + rounded.shift)
+        if not as_node:
+            layer.set_constant(1, layer.as_weight(rounded.whole * rounded.scales))
+            return
+        scales = rounded.scales.ravel()
+        parts = (layer.as_weight(rounded.whole), scales, np.zeros(len(scales), np.int8))
+        inputs = [new_constant(node, f"int8_{index}", part) for index, part in enumerate(parts)]
+        weight = ir.val(f"{node.name}.weight_dq", ir.DataType.FLOAT, inputs[0].shape)
+        axis = {"axis": layer.output_axis}
+        assert node.graph is not None
+        node.graph.insert_before(
+            node, ir.node("DequantizeLinear", inputs, axis, outputs=[weight], name=weight.name)
+        )
+        node.replace_input_with(1, weight)
+
+
+def _quantise(graph: ir.Graph, value: ir.Value, readers: Collection[ir.Node], grid: Grid) -> None:
+    first = next(node for node in graph if node in readers)
+    uses = [use for use in value.uses() if use.node in readers]
+    name = f"{module_of(first)}/{(value.name or '').replace('/', '.')}".lstrip("/")
+    scale = new_constant(first, "scale", np.array(grid.scale, np.float32))
+    zero = new_constant(first, "zero", np.array(grid.zero, grid.dtype))
+    whole = ir.val(f"{name}.q", zero.dtype, value.shape)
+    back = ir.val(f"{name}.dq", value.dtype, value.shape)
+    steps = (("QuantizeLinear", value, whole), ("DequantizeLinear", whole, back))
+    graph.insert_before(
+        first, [ir.node(op, [x, scale, zero], outputs=[y], name=y.name) for op, x, y in steps]
+    )
+    for node, index in uses:
+        node.replace_input_with(index, back)
+
+
+def int8_region(graph: ir.Graph) -> set[str]:
+    """The nodes that a runtime fuses into INT8 kernels, though their type says FP32."""
+    region: set[ir.Node | None] = set()
+    for node in graph:
+        varying = (x.producer() for x in operands(node) if not is_constant(x))
+        fed = kind(node) in _FUSED and all(producer in region for producer in varying)
+        if fed or kind(node) in ("QuantizeLinear", "DequantizeLinear"):
+            region.add(node)
+    return {node.name or "" for node in region if node}

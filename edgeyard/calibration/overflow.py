@@ -1,0 +1,98 @@
+"""Finding, from real activations, where FP16's range is too small."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.calibration.half import LARGEST_HALF
+from edgeyard.calibration.probing import Feeds, float_session
+from edgeyard.passes import nodes
+from edgeyard.passes.editor import Editor
+from edgeyard.passes.nodes import constant, dims, kind, operand, operands
+
+# New samples may go further than those seen.
+SAFE = LARGEST_HALF / 4
+SMALLEST_NORMAL = 2.0**-14
+# As good as -1e12 in a softmax, with room to add a score to it.
+_MASK = -(2.0**14) + 2**10
+_BEFORE_SOFTMAX = frozenset({"Add", "Cast", "Expand", "Reshape", "Unsqueeze", "Where"})
+_SUMS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"})
+_SQUARES = frozenset({"InstanceNormalization", "LayerNormalization", "ReduceL2"})
+
+
+@dataclass
+class Peaks:
+    """The largest finite magnitudes: of each tensor, and of the sum inside a mean or a norm."""
+
+    values: dict[str, float] = field(default_factory=dict)
+    inner: dict[str, float] = field(default_factory=dict)
+
+    def of(self, value: ir.Value) -> float:
+        array = constant(value)
+        if array is None or not nodes.is_float(value):
+            return self.values.get(value.name or "", 0)
+        peak = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+        return peak if np.isfinite(peak) else 0
+
+    def within(self, node: ir.Node) -> float:
+        return max(self.inner.get(node.name or "", 0), *map(self.of, node.outputs))
+
+    def endangers(self, node: ir.Node) -> bool:
+        if kind(node) in ("Mul", "Div"):  # a factor that FP16 holds with few digits, or none
+            factors = (self.of(x) for x in operands(node) if nodes.is_constant(x))
+            if any(0 < factor < SMALLEST_NORMAL for factor in factors):
+                return True
+        bounds = kind(node) in ("Clip", "Max", "Min")  # conversion brings those into range
+        read = (x for x in operands(node) if not (bounds and nodes.is_constant(x)))
+        return max(self.within(node), *map(self.of, read), 0) > SAFE
+
+
+def tame_masks(graph: ir.Graph) -> None:
+    """Bring the huge negative constants that mask a softmax into FP16's range."""
+    queue = [operand(node, 0).producer() for node in graph if kind(node) == "Softmax"]
+    for node in queue:
+        if node is None or kind(node) not in _BEFORE_SOFTMAX | {"Mul"}:
+            continue
+        for value in operands(node):
+            array = constant(value)
+            if array is not None and nodes.is_float(value) and array.min(initial=0) < -SAFE:
+                if all(reader in queue for reader in value.consumers()):
+                    value.const_value = ir.tensor(np.asarray(array.clip(_MASK)), name=value.name)
+            elif kind(node) != "Mul" and value.producer() not in queue:
+                queue.append(value.producer())
+
+
+def measure_peaks(model: ir.Model, feeds: Feeds) -> Peaks:
+    model, peaks = model.clone(), Peaks()
+    graph, edit = model.graph, Editor(model)
+    watched: list[tuple[dict[str, float], str, ir.Value]] = []
+    for node in list(graph):
+        if kind(node) in _SUMS | _SQUARES and operand(node, 0).dtype == ir.DataType.FLOAT:
+            watched.append((peaks.inner, node.name or "", _inner_sum(edit, node)))
+    for value in (*graph.inputs, *(y for node in graph for y in node.outputs)):
+        if value.dtype == ir.DataType.FLOAT and 0 not in dims(value):
+            watched.append((peaks.values, value.name or "", value))
+    if not watched:
+        return peaks
+    sizes = [edit("ReduceMax", edit("Abs", value), keepdims=0) for *_, value in watched]
+    graph.outputs[:] = edit.append(sizes)
+    session = float_session(model)
+    for sample in feeds():
+        for (table, name, _), size in zip(watched, session.infer(sample).values(), strict=True):
+            if np.isfinite(size):  # -inf is a mask, and FP16 holds it
+                table[name] = max(table.get(name, 0), float(size))
+    return peaks
+
+
+def _inner_sum(edit: Editor, node: ir.Node) -> ir.Value:
+    """A bound on what the operator adds up before it divides."""
+    x = operand(node, 0)
+    terms = edit("Mul", x, x) if kind(node) in _SQUARES else edit("Abs", x)
+    if kind(node) == "AveragePool":
+        taps = np.prod(nodes.attribute(node, "kernel_shape"), dtype=float)
+        return edit("Mul", edit.copy(node, terms), taps)
+    rank = len(dims(x))
+    first = nodes.attribute(node, "axis", -1) % max(1, rank) if "Layer" in kind(node) else 2
+    axes = nodes.reduced_axes(node) if "Reduce" in kind(node) else list(range(first, rank))
+    return edit.reduce("ReduceSum", terms, axes) if axes else terms

@@ -1,0 +1,53 @@
+"""Which tensors are quantised, given the layers that run in INT8."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from edgeyard.calibration.layers import Layer
+from edgeyard.passes.nodes import is_constant, kind, operand, operands, private_producer
+from edgeyard.targets import Int8Rules
+
+# A runtime does these inside the layer that comes before.
+_FUSED = frozenset({"Clip", "Relu"})
+# These only pick or move values, so they can work on bytes.
+_MOVES = ("Concat", "Gather", "MaxPool", "Reshape", "Transpose")
+_WEIGHTED = ("Conv", "Gemm", "MatMul")
+Reads = dict[ir.Value, set[ir.Node]]
+
+
+def quantised_reads(layers: Collection[Layer], rules: Int8Rules) -> Reads:
+    """Each quantised tensor, with the nodes that read it so. Others read it as it was."""
+    int8 = {layer.node for layer in layers}
+    reads: Reads = {}
+    for layer in layers:
+        # A skip connection in INT8 spares the layer before from writing the tensor twice.
+        readers = set(layer.input.consumers())
+        shared = all(node in int8 or kind(node) not in _WEIGHTED for node in readers)
+        reads[layer.input] = readers if shared else readers & int8
+        reads |= {origin: set(origin.consumers()) for origin in origins_of(layer.input)}
+    for layer in layers if rules.quantised_results else ():
+        if not (result := _after_activation(layer.node)).is_graph_output():
+            reads[result] = set(result.consumers())
+    return reads
+
+
+def origins_of(value: ir.Value, picked: bool = False) -> list[ir.Value]:
+    """The tensors that its values were picked from, if any were. They share its grid.
+
+    Quantised there, the layers in front write bytes, and the picking moves a quarter as much.
+    """
+    node = private_producer(value, *_MOVES) if picked else value.producer()
+    if node is None or kind(node) not in _MOVES or is_constant(operand(node, 0)):
+        return [value] * picked
+    sources = operands(node) if kind(node) == "Concat" else operands(node)[:1]
+    if any(len(x.consumers()) > 1 or is_constant(x) for x in sources):
+        return [value] * picked
+    picked |= kind(node) in ("Gather", "MaxPool")
+    return [origin for x in sources for origin in origins_of(x, picked)]
+
+
+def _after_activation(node: ir.Node) -> ir.Value:
+    value = node.outputs[0]
+    readers = value.consumers()
+    return readers[0].outputs[0] if len(readers) == 1 and kind(readers[0]) in _FUSED else value

@@ -1,0 +1,29 @@
+"""Running a graph on the CPU so as to see its inner tensors."""
+
+from collections.abc import Callable, Iterable
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from edgeyard.bundle import Tensors
+from edgeyard.passes.contract import Journal
+from edgeyard.passes.lower_deform_conv import lower_deform_conv
+from edgeyard.runtimes.onnx_runtime import Session
+from edgeyard.targets import TARGETS
+
+# Gives the per-frame graph's inputs, one sample at a time, and the same ones on each call.
+Feeds = Callable[[], Iterable[Tensors]]
+
+
+def exposing(model: ir.Model, names: Iterable[str]) -> Session:
+    model = model.clone()
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    model.graph.outputs[:] = [values[name] for name in names]
+    return float_session(model)
+
+
+def float_session(scratch: ir.Model) -> Session:
+    """For an FP32 graph that was lowered for any target. It changes `scratch`."""
+    RemoveUnusedNodesPass()(scratch)
+    Journal(scratch).apply(lower_deform_conv(TARGETS["onnxruntime"]))
+    return Session(ir.to_proto(scratch).SerializeToString(), optimise=True)

@@ -1,0 +1,185 @@
+"""Each precision behind one contract: convert with some layers kept, and rank the layers."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import onnx_ir as ir
+
+from edgeyard.bundle import CALIBRATION_CACHE, DLA_GRAPH
+from edgeyard.calibration.half import fp32_nodes, to_half
+from edgeyard.calibration.int8 import Quantiser, int8_region
+from edgeyard.calibration.overflow import Peaks, measure_peaks, tame_masks
+from edgeyard.calibration.probing import Feeds
+from edgeyard.calibration.rescaling import rescale
+from edgeyard.calibration.sensitivity import Rounding, Step, Suspect, errors_of
+from edgeyard.passes import cost
+from edgeyard.passes.contract import Journal
+from edgeyard.passes.nodes import WEIGHTED, kind
+from edgeyard.runtimes.emulator import BFLOAT, FLOAT, HALF
+from edgeyard.targets import Target
+
+_CACHE_HEADER = "TRT-8602-EntropyCalibration2"
+
+
+@dataclass(frozen=True)
+class Reduced:
+    model: ir.Model
+    # The nodes that the runtime must not lower by itself.
+    fp32_nodes: tuple[str, ...] = ()
+    # Of the MACs, in the reduced precision.
+    share: float = 0
+
+
+class Reducer(ABC):
+    precision: str
+    floats: str
+    # The approximations that the graph already holds.
+    forms: tuple[str, ...] = ()
+
+    def __init__(self, model: ir.Model, target: Target, feeds: Feeds) -> None:
+        self.model, self.target, self.feeds = model, target, feeds
+
+    @property
+    def label(self) -> str:
+        usual = self.precision != "int8" or self.floats == self.target.int8.floats[0]
+        return ", ".join(
+            [self.precision if usual else f"{self.precision}+{self.floats}", *self.forms]
+        )
+
+    @abstractmethod
+    def convert(self, kept: Collection[str]) -> Reduced: ...
+
+    def suspects(self) -> list[Suspect]:
+        """Empty where nothing can be kept in a higher precision."""
+        return []
+
+    def write_extras(  # noqa: B027
+        self, folder: Path, kept: Collection[str], save: Callable[[ir.Model, Path], None]
+    ) -> None:
+        """Add what the target needs beside the graph."""
+
+
+class Unreduced(Reducer):
+    precision = floats = "fp32"
+
+    def convert(self, kept: Collection[str]) -> Reduced:
+        return Reduced(self.model)
+
+
+class _ShortFloat(Reducer):
+    dtype: ir.DataType
+
+    def suspects(self) -> list[Suspect]:
+        return self._suspects
+
+    @cached_property
+    def _suspects(self) -> list[Suspect]:
+        """Each layer together with the nodes that follow it."""
+        if "fp32" not in self.target.precisions:
+            return []
+        nodes = [node for node in self.model.graph if node.outputs[0].dtype == FLOAT]
+        steps: list[Step] = [("Cast", [], {"to": int(to)}) for to in (self.dtype, FLOAT)]
+        errors = errors_of(self.model, [Rounding(n.outputs[0], steps) for n in nodes], self.feeds)
+        starts = [i for i, node in enumerate(nodes) if i == 0 or kind(node) in WEIGHTED]
+        return [
+            # With the layer that reads the last of them, which would round it again.
+            Suspect(
+                tuple(node.name or "" for node in nodes[start : end + 1]),
+                sum(errors[start:end]),
+                sum(map(cost.macs, nodes[start : end + 1])),
+            )
+            for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)
+        ]
+
+    def _share(self, in_fp32: Collection[str]) -> float:
+        kept = sum(cost.macs(node) for node in self.model.graph if node.name in in_fp32)
+        return 1 - kept / (cost.measure(self.model.graph).macs or 1)
+
+
+class Bfloat(_ShortFloat):
+    """The runtime converts as it loads, and its range is FP32's."""
+
+    precision = floats = "bf16"
+    dtype = BFLOAT
+
+    def convert(self, kept: Collection[str]) -> Reduced:
+        return Reduced(self.model, tuple(sorted(kept)), self._share(kept))
+
+
+class Half(_ShortFloat):
+    precision = floats = "fp16"
+    dtype = HALF
+
+    @cached_property
+    def in_range(self) -> tuple[ir.Model, set[str]]:
+        """The graph, still in FP32, and the nodes that must stay so."""
+        model = self.model.clone()
+        tame_masks(model.graph)
+        peaks = measure_peaks(model, self.feeds)
+        if "fp32" in self.target.precisions:
+            return model, _endangered(model.graph, peaks)
+        rescale(model.graph, peaks)
+        return model, set()
+
+    def convert(self, kept: Collection[str]) -> Reduced:
+        model, endangered = self.in_range
+        Journal(model := model.clone()).apply(to_half(self.target, {*kept, *endangered}))
+        in_fp32 = tuple(fp32_nodes(model.graph))
+        return Reduced(model, in_fp32, self._share(in_fp32))
+
+
+class Int8(Reducer):
+    precision = "int8"
+
+    def __init__(
+        self,
+        quantiser: Quantiser,
+        target: Target,
+        feeds: Feeds,
+        floats: str,
+        forms: tuple[str, ...],
+    ) -> None:
+        super().__init__(quantiser.model, target, feeds)
+        self._quantiser, self.floats, self.forms = quantiser, floats, forms
+        if floats == "fp16":
+            tame_masks(self.model.graph)
+
+    @cached_property
+    def _peaks(self) -> Peaks:
+        return measure_peaks(self.model, self.feeds)
+
+    def convert(self, kept: Collection[str]) -> Reduced:
+        model, in_fp32 = self._quantiser.convert(kept), []
+        if self.floats == "fp16":
+            region, endangered = (
+                int8_region(model.graph),
+                _endangered(self.model.graph, self._peaks),
+            )
+            Journal(model).apply(to_half(self.target, region | endangered))
+            in_fp32 = [name for name in fp32_nodes(model.graph) if name not in region]
+        return Reduced(model, tuple(in_fp32), self._quantiser.share_in_int8(kept))
+
+    def suspects(self) -> list[Suspect]:
+        return self._quantiser.suspects
+
+    def write_extras(
+        self, folder: Path, kept: Collection[str], save: Callable[[ir.Model, Path], None]
+    ) -> None:
+        if not self.target.int8.cache:
+            return
+        save(self._quantiser.convert(kept, nodes=False), folder / DLA_GRAPH)
+        scales = {name: (peak or 1) / 127 for name, peak in self._peaks.values.items()}
+        scales |= {name: grid.scale for name, grid in self._quantiser.grids.items()}
+        for layer in self._quantiser.layers:  # TensorRT leaves a layer with no range in float
+            if layer.name in kept:
+                scales.pop(layer.input.name or "", None)
+        lines = [f"{name}: {struct.pack('>f', scale).hex()}" for name, scale in scales.items()]
+        (folder / CALIBRATION_CACHE).write_text("\n".join([_CACHE_HEADER, *lines, ""]), "utf-8")
+
+
+def _endangered(graph: ir.Graph, peaks: Peaks) -> set[str]:
+    return {node.name or "" for node in graph if peaks.endangers(node)}

@@ -1,0 +1,147 @@
+"""For a target with FP16 alone: carrying large tensors divided by a power of two, exactly."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.calibration.half import LARGEST_HALF
+from edgeyard.calibration.layers import new_constant
+from edgeyard.calibration.overflow import SAFE, SMALLEST_NORMAL, Peaks
+from edgeyard.errors import VerificationError
+from edgeyard.passes import nodes
+from edgeyard.passes.nodes import constant, is_float, kind, operand
+
+# Their result scales as all their inputs do, or as their first input does.
+_LIKE_ALL = frozenset({"Add", "Concat", "Max", "Min", "Sub", "Sum", "Where"})
+_LIKE_FIRST = frozenset(
+    {"AveragePool", "Flatten", "Gather", "GlobalAveragePool", "GlobalMaxPool", "Identity"}
+    | {"LeakyRelu", "MaxPool", "Neg", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu"}
+    | {"Reshape", "Resize", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+)
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Mul"})
+# These give the right answer for infinity too.
+_SATURATING = frozenset({"Clip", "Erf", "Sigmoid", "Tanh"})
+_LARGEST_STEP = 14
+
+
+def rescale(graph: ir.Graph, peaks: Peaks) -> None:
+    _Rescaler(graph, peaks).run()
+
+
+def _halvings(peak: float) -> int:
+    return math.ceil(math.log2(peak / SAFE)) if peak > SAFE else 0
+
+
+class _Rescaler:
+    def __init__(self, graph: ir.Graph, peaks: Peaks) -> None:
+        self._graph, self._peaks = graph, peaks
+        # How many times each tensor has been halved.
+        self._shifts: dict[ir.Value, int] = {}
+
+    def run(self) -> None:
+        for value in self._graph.inputs:
+            self._require_fits(value, "the graph's input")
+        for node in list(self._graph):
+            shift = self._shift(node) if self._peaks.endangers(node) else None
+            if shift is None:
+                self._at_true_size(node)
+            self._shifts |= dict.fromkeys(filter(is_float, node.outputs), shift or 0)
+        for index, value in enumerate(self._graph.outputs):
+            if shift := self._shifts.get(value):
+                self._require_fits(value, "an output")
+                name, value.name = value.name, f"{value.name}.halved"
+                self._graph.outputs[index] = whole = self._scaled(value, shift, None)
+                whole.name = name
+
+    def _at_true_size(self, node: ir.Node) -> None:
+        for index, value in enumerate(node.inputs):
+            if value is not None and self._shifts.get(value):
+                if kind(node) not in _SATURATING:
+                    self._require_fits(value, f"read by {node.name}")
+                self._bring(node, index, 0)
+        for value in node.outputs:
+            if not all(kind(reader) in _SATURATING for reader in value.consumers()):
+                self._require_fits(value, f"the result of {kind(node)}")
+
+    def _require_fits(self, value: ir.Value, role: str) -> None:
+        if (peak := self._peaks.of(value)) > LARGEST_HALF:
+            name = (value.producer() or value).name
+            raise VerificationError(
+                f"{name} reaches {peak:.3g}, and FP16 ends at 65,504. It is {role}, so no exact "
+                "rescaling helps, and this target has no FP32. Rescale that layer in the model."
+            )
+
+    def _shift(self, node: ir.Node) -> int | None:
+        """Scale the node's inputs so that it stays in range. Returns its result's halvings."""
+        op, needed = kind(node), _halvings(self._peaks.within(node))
+        floats = [i for i, x in enumerate(node.inputs) if x is not None and is_float(x)]
+        have = [self._shifts.get(x, 0) if x else 0 for x in node.inputs]
+        if op in _LIKE_ALL or op in _LIKE_FIRST:
+            floats = floats if op in _LIKE_ALL else floats[:1]
+            shift = max(needed, *(_halvings(self._peaks.of(operand(node, i))) for i in floats), 0)
+            for index in floats:
+                self._bring(node, index, shift)
+            return shift
+        if op in _PRODUCTS and (fixed := [i for i in (0, 1) if nodes.is_constant(node.inputs[i])]):
+            return self._by_constant(node, fixed[0], needed)
+        if op in ("MatMul", "Mul"):
+            extra = math.ceil(max(0, needed - have[0] - have[1]) / 2)
+            return sum(self._bring(node, index, have[index] + extra) for index in (0, 1))
+        if op == "Div" and (divisor := constant(node.inputs[1])) is not None:
+            node.op_type = "Mul"
+            node.replace_input_with(1, new_constant(node, "inverse", 1 / divisor))
+            return self._by_constant(node, 1, needed)
+        if op == "Div":
+            return self._bring(node, 0, max(have[0], have[1] + needed)) - have[1]
+        if op == "Sqrt":
+            return self._bring(node, 0, have[0] + have[0] % 2) // 2
+        if op == "Pow" and np.all(constant(node.inputs[1]) == 2):
+            return 2 * self._bring(node, 0, max(have[0], math.ceil(needed / 2)))
+        if op == "InstanceNormalization":
+            shift = self._bring(node, 0, max(have[0], math.ceil(needed / 2)))
+            epsilon = nodes.attribute(node, "epsilon", 1e-5) / 4**shift
+            node.attributes.add(ir.AttrFloat32("epsilon", epsilon))
+            return 0
+        return None
+
+    def _by_constant(self, node: ir.Node, fixed: int, needed: int) -> int:
+        """The constant takes up the difference, as far as it can while staying in range itself."""
+        peak, have = (
+            self._peaks.of(operand(node, fixed)),
+            self._shifts.get(operand(node, 1 - fixed), 0),
+        )
+        most = math.floor(math.log2(peak / SMALLEST_NORMAL)) - 2 if peak else 0
+        least = math.ceil(math.log2(peak / SAFE)) if peak else 0
+        own = max(min(needed - have, most), least)
+        shift = self._bring(node, 1 - fixed, max(have, needed - own)) + self._bring(
+            node, fixed, own
+        )
+        if nodes.optional(node, 2):
+            self._bring(node, 2, shift)
+        return shift
+
+    def _bring(self, node: ir.Node, index: int, shift: int) -> int:
+        """Make the node read that input halved so many times."""
+        value = operand(node, index)
+        if doublings := self._shifts.get(value, 0) - shift:
+            if (array := constant(value)) is None:
+                value = self._scaled(value, doublings, node)
+            else:
+                value = new_constant(node, f"rescaled{index}", np.ldexp(array, doublings))
+            node.replace_input_with(index, value)
+        return shift
+
+    def _scaled(self, value: ir.Value, doublings: int, reader: ir.Node | None) -> ir.Value:
+        while doublings:
+            step = int(np.clip(doublings, -_LARGEST_STEP, _LARGEST_STEP))
+            name = f"{(reader or value.producer() or value).name}.rescale{len(self._graph)}"
+            result = ir.val(name, value.dtype, value.shape)
+            node = ir.node("Mul", [value, value], outputs=[result], name=name)
+            if reader is None:
+                self._graph.append(node)
+            else:
+                self._graph.insert_before(reader, node)
+            node.replace_input_with(1, new_constant(node, "factor", np.array(2.0**step, "float32")))
+            value, doublings = result, doublings - step
+        return value

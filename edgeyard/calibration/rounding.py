@@ -1,0 +1,73 @@
+"""Rounding a layer's weights so that each error is made up for by the weights still to round.
+
+This is the method of Frantar and others' GPTQ (2023), on blocks of inputs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from edgeyard.calibration.statistics import Moments, in_blocks
+
+LEVELS = 127
+# Added to the inputs' variances, as a share of their mean, so as not to fit the samples' noise.
+DAMPING = 0.02
+_STRIP = 64
+
+
+@dataclass(frozen=True)
+class Rounded:
+    # (groups, outputs, inputs), and (groups, outputs, 1).
+    whole: np.ndarray
+    scales: np.ndarray
+    # What the bias must gain for each output to keep its mean.
+    shift: np.ndarray
+    # The variance that rounding the weights adds to the outputs, summed over them.
+    noise: float
+
+
+def round_weights(matrix: np.ndarray, moments: Moments, has_bias: bool) -> Rounded:
+    groups, outputs, inputs = matrix.shape
+    largest = np.abs(matrix).max(2, keepdims=True)
+    scales = (np.maximum(largest, largest.max() * 1e-12 or 1) / LEVELS).astype(np.float32)
+    mean = (moments.sums / moments.count).astype(np.float32)[..., None]
+    spread = moments.products / np.float32(moments.count)
+    if has_bias:  # which takes care of the mean
+        centre = in_blocks(mean, moments.block)
+        spread -= centre @ centre.swapaxes(1, 2)
+    exact = in_blocks((matrix / scales).swapaxes(1, 2), moments.block)
+    scarcity = 1 + moments.block / moments.count * 20
+    whole = _compensating(exact, _factors(spread, DAMPING * scarcity))
+    error = whole - exact
+    noise = ((spread @ error) * error).reshape(groups, -1, outputs).sum(1) * scales[..., 0] ** 2
+    whole = whole.reshape(groups, -1, outputs)[:, :inputs].swapaxes(1, 2)
+    shift = ((matrix - whole * scales) @ mean).ravel()
+    return Rounded(whole.astype(np.int8, "C"), scales, shift, float(noise.sum()))
+
+
+def _factors(spread: np.ndarray, damping: float) -> np.ndarray:
+    """Unit lower triangles L, with each damped covariance equal to Lᵀ·D·L."""
+    size = spread.shape[1]
+    variance = spread.trace(axis1=1, axis2=2) / size
+    # Sums in float32 leave a constant input with a variance of either sign.
+    floor = damping * variance.clip(0) + 1e-4 * np.abs(spread).max((1, 2)) + 1e-30
+    damped = spread[:, ::-1, ::-1].astype(np.float64) + floor[:, None, None] * np.eye(size)
+    factors = np.empty_like(spread)
+    for index, block in enumerate(damped):
+        upper, failed = lapack.dpotrf(block)
+        factors[index] = np.eye(size) if failed else (upper / upper.diagonal()[:, None])[::-1, ::-1]
+    return factors
+
+
+def _compensating(exact: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Both are stacks of blocks. Earlier errors reach a whole strip of inputs in one product."""
+    whole, errors = np.empty_like(exact), np.zeros_like(exact)
+    for start in range(0, exact.shape[1], _STRIP):
+        strip = slice(start, start + _STRIP)
+        wanted = exact[:, strip] + factors[:, strip, :start] @ errors[:, :start]
+        for row in range(start, start + wanted.shape[1]):
+            owed = (factors[:, row : row + 1, start:row] @ errors[:, start:row])[:, 0]
+            whole[:, row] = np.rint(wanted[:, row - start] + owed).clip(-LEVELS, LEVELS)
+            errors[:, row] = exact[:, row] - whole[:, row]
+    return whole

@@ -1,0 +1,94 @@
+"""Measuring what rounding one tensor at a time does to a graph's outputs."""
+
+import itertools
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.calibration.probing import Feeds, float_session
+from edgeyard.passes import cost
+from edgeyard.tasks.metrics.tensors import TensorScorer
+
+# An operator, its constant inputs and its attributes.
+Step = tuple[str, Sequence[np.ndarray], Mapping[str, Any]]
+# The MACs to spend. A large model has neighbouring tensors measured together, on fewer samples.
+EFFORT = 1.5e12
+_FEWEST_SAMPLES, _MOST_SAMPLES, _FEWEST_GROUPS = 2, 16, 8
+
+
+@dataclass(frozen=True)
+class Rounding:
+    value: ir.Value
+    steps: Sequence[Step]
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """Nodes that are kept in a higher precision together, with the squared error that it saves."""
+
+    names: tuple[str, ...]
+    error: float
+    macs: int
+
+
+def errors_of(model: ir.Model, roundings: Sequence[Rounding], feeds: Feeds) -> list[float]:
+    """The squared relative error from each. One graph holds them all, behind switches."""
+    logging.getLogger("edgeyard").info("Ranking the layers by what their rounding costs")
+    runs = EFFORT / sum(map(cost.cost, model.graph))
+    count = min(len(roundings), max(_FEWEST_GROUPS, int(runs / _FEWEST_SAMPLES)))
+    samples = int(np.clip(runs / count, _FEWEST_SAMPLES, _MOST_SAMPLES))
+    group_of = np.arange(len(roundings)) * count // len(roundings)
+    switched = model.clone()
+    switches = [ir.val(f"switch.{n}", ir.DataType.BOOL, ir.Shape([])) for n in range(count)]
+    switched.graph.inputs.extend(switches)
+    values = ir.convenience.create_value_mapping(switched.graph)
+    for rounding, group in zip(roundings, group_of, strict=True):
+        _switch(switched.graph, values[rounding.value.name or ""], rounding.steps, switches[group])
+    session, scorers = float_session(switched), [TensorScorer() for _ in switches]
+    off = {switch.name or "": np.array(False) for switch in switches}
+    for sample in itertools.islice(feeds(), samples):
+        exact = session.infer({**sample, **off})
+        for name, scorer in zip(off, scorers, strict=True):
+            scorer.add(session.infer({**sample, **off, name: np.array(True)}), exact)
+    errors = np.array([min(scorer.scores()["error"], 1e3) ** 2 for scorer in scorers])
+    return (errors / np.bincount(group_of))[group_of].tolist()
+
+
+def _switch(graph: ir.Graph, value: ir.Value, steps: Sequence[Step], switch: ir.Value) -> None:
+    uses = [use for use in value.uses() if use.node.graph is graph]
+
+    def branch(label: str, steps: Sequence[Step]) -> ir.Graph:
+        nodes, x = [], value
+        for number, (op, constants, attributes) in enumerate(steps):
+            name = f"{value.name}.{label}{number}"
+            for index, array in enumerate(constants):
+                tensor = {"value": ir.tensor(array)}
+                nodes.append(ir.node("Constant", [], tensor, outputs=[ir.val(f"{name}.{index}")]))
+            given = [node.outputs[0] for node in nodes[len(nodes) - len(constants) :]]
+            nodes.append(ir.node(op, [x, *given], attributes, outputs=[x := ir.val(name)]))
+        x.type, x.shape = value.type, value.shape
+        return ir.Graph([], [x], nodes=nodes, name=f"{value.name}.{label}")
+
+    branches = {"then_branch": branch("on", steps), "else_branch": branch("off", _UNCHANGED)}
+    chosen = ir.val(f"{value.name}.switched", value.dtype, value.shape)
+    node = ir.node("If", [switch], branches, outputs=[chosen], name=chosen.name)
+    if (producer := value.producer()) is None:
+        graph.insert_before(graph[0], node)
+    else:
+        graph.insert_after(producer, node)
+    for reader, index in uses:
+        reader.replace_input_with(index, chosen)
+    graph.outputs[:] = [chosen if output is value else output for output in graph.outputs]
+
+
+_UNCHANGED: Sequence[Step] = [("Identity", [], {})]
+
+
+def by_worth(suspects: Collection[Suspect]) -> list[Suspect]:
+    """First those that save the most error for the work that they move out of low precision."""
+    overhead = sum(suspect.macs for suspect in suspects) / len(suspects) / 20 + 1
+    return sorted(suspects, key=lambda suspect: -suspect.error / (suspect.macs + overhead))

@@ -1,0 +1,148 @@
+"""`edgeyard train` and `edgeyard eval`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import edgeyard
+from edgeyard.cli import arguments
+from edgeyard.cli.arguments import option
+
+if TYPE_CHECKING:
+    from edgeyard.benchmarks.accuracy import Evaluation
+
+Data = Annotated[Path, option("A data set, or synthetic[:COUNT] for generated scenes.", "DIR")]
+
+
+def train(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A built-in name, timm/NAME or a checkpoint.")
+    ],
+    data: Data,
+    out: Annotated[Path, option("Where best.ckpt and last.ckpt go.", "DIR", "-o", "--out")],
+    val_data: Annotated[
+        Path | None, option("To validate on. Default: the last tenth of --data.", "DIR")
+    ] = None,
+    weights: Annotated[str | None, option("Start from these weights.", "FILE|URL")] = None,
+    pretrained: Annotated[
+        str, option("Which encoders start pretrained: all (default), image or none.", "WHICH")
+    ] = "all",
+    freeze: Annotated[
+        list[str] | None, option("A part to leave as it is, like backbone. Repeatable.", "PART")
+    ] = None,
+    settings: arguments.Settings = None,
+    size: arguments.Size = None,
+    classes: arguments.Classes = None,
+    tokenizer: arguments.Tokenizer = None,
+    epochs: Annotated[int | None, option("Default: the paper's.", "N")] = None,
+    batch_size: Annotated[int | None, option("For each device. Default: the paper's.", "N")] = None,
+    optimizer: Annotated[
+        str | None, option("rmsprop, sgd or adamw. Default: the paper's.", "NAME")
+    ] = None,
+    lr: Annotated[float | None, option("The learning rate. Default: the paper's.", "X")] = None,
+    precision: Annotated[str, option("fp32 (default), or mixed bf16 or fp16.", "P")] = "fp32",
+    accelerator: Annotated[str, option("auto (default), cpu or gpu.", "KIND")] = "auto",
+    devices: Annotated[int, option("GPUs or CPU processes on each machine. Default: 1.", "N")] = 1,
+    nodes: Annotated[int, option("Machines. Default: 1.", "N")] = 1,
+    workers: Annotated[
+        int | None, option("Processes that read data, for each device.", "N")
+    ] = None,
+    resume: Annotated[bool, option("Go on from last.ckpt in -o.", None, "--resume")] = False,
+    seed: Annotated[int, typer.Option(min=0, max=2**31, help="Of weights and order.")] = 0,
+) -> None:
+    """Train a model, and write a checkpoint that `export` takes with no further options."""
+    best = edgeyard.train(
+        model,
+        data=data,
+        out=out,
+        val_data=val_data,
+        weights=weights,
+        pretrained=pretrained,
+        freeze=freeze or (),
+        options=arguments.settings(settings or []),
+        size=arguments.frame_size(size),
+        classes=arguments.class_names(classes),
+        tokenizer=tokenizer,
+        epochs=epochs,
+        batch_size=batch_size,
+        optimizer=optimizer,
+        lr=lr,
+        precision=precision,
+        accelerator=accelerator,
+        devices=devices,
+        nodes=nodes,
+        workers=workers,
+        resume=resume,
+        seed=seed,
+    )
+    if best:
+        print(f"Wrote {best}. Score it with `edgeyard eval`, or deploy it with `edgeyard export`.")
+
+
+def evaluate(
+    models: Annotated[
+        list[Path], typer.Argument(metavar="BUNDLE|CHECKPOINT...", help="Set side by side.")
+    ],
+    data: Data,
+    split: arguments.Split = None,
+    danger_zone: Annotated[
+        Path | None, option("A mask that is non-zero where obstacles are close.", "FILE")
+    ] = None,
+    prompt: arguments.Prompt = None,
+    radar: arguments.Radar = None,
+    horizon: arguments.Horizon = None,
+    intrinsics: arguments.IntrinsicsText = None,
+    threads: arguments.Threads = None,
+    emulate: Annotated[
+        bool, option("Compute on the CPU, rounding as the target does.", None, "--emulate")
+    ] = False,
+    json: Annotated[Path | None, option("Save the scores.", "FILE")] = None,
+) -> None:
+    """Score bundles or checkpoints: on labels, or else by agreement with the first in FP32."""
+    from edgeyard.benchmarks.documents import require_writable
+    from edgeyard.cli import tables
+
+    require_writable([json], [*models, data, danger_zone])
+    evaluation = edgeyard.evaluate(
+        *models,
+        data=data,
+        threads=threads,
+        emulate=emulate,
+        danger_zone=danger_zone,
+        split=split,
+        prompt=prompt,
+        radar=radar,
+        horizon=horizon,
+        intrinsics=arguments.numbers(intrinsics, 4, "--intrinsics"),
+        progress=tables.progress,
+    )
+    _print_evaluation(evaluation)
+    if json:
+        evaluation.save(json)
+
+
+def _print_evaluation(evaluation: "Evaluation") -> None:
+    from edgeyard.cli import tables
+    from edgeyard.tasks.metrics.base import is_fraction
+
+    results = evaluation.results
+    objects = f" with {results[0].objects} objects" if results[0].objects else ""
+    print(
+        f"{results[0].frames} samples of {evaluation.data}{objects}, against {evaluation.against}"
+    )
+    rows = [("run by", *(each.runtime for each in results))]
+    rows += [("precision", *(each.precision + " (emulated)" * each.emulated for each in results))]
+    for name in dict.fromkeys(name for each in results for name in each.scores):
+        form = "{:.2%}" if is_fraction(name) else "{:.2f}"
+        scores = (each.scores.get(name) for each in results)
+        rows.append((name, *("-" if score is None else form.format(score) for score in scores)))
+    if any(each.objects_lost is not None for each in results):
+        lost = ("-" if each.objects_lost is None else str(each.objects_lost) for each in results)
+        rows.append(("objects lost against FP32", *lost))
+    tables.print_table(rows, ("", *(each.name for each in results)), text_columns=1)
+    if any(each.model.untrained for each in results):
+        tables.warn_if_untrained(next(each.model for each in results if each.model.untrained))
+
+
+COMMANDS = {"train": train, "eval": evaluate}

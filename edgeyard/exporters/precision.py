@@ -1,0 +1,248 @@
+"""Taking the FP32 bundle to the precision that was asked for."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.bundle import Bundle, Tensors
+from edgeyard.calibration.forms import Form, leaner_forms
+from edgeyard.calibration.int8 import Quantiser
+from edgeyard.calibration.layers import find_layers
+from edgeyard.calibration.probing import float_session
+from edgeyard.calibration.reducers import Bfloat, Half, Int8, Reducer, Unreduced
+from edgeyard.errors import (
+    InconclusiveError,
+    InputError,
+    PrerequisiteError,
+    VerificationError,
+    some,
+)
+from edgeyard.exporters.search import OverBudget, Search, Verdict
+from edgeyard.manifest import Verification
+from edgeyard.passes import cost
+from edgeyard.runtimes.agreement import LIMITS
+from edgeyard.runtimes.open_vino import has_bf16
+from edgeyard.runtimes.static_stage import StaticStage
+from edgeyard.targets import Target
+from edgeyard.tasks import frame_task, frames, task_for
+from edgeyard.tasks.base import Inputs, Task
+from edgeyard.tasks.samples import Extras
+from edgeyard.tasks.settings import adjusted
+from edgeyard.verification.budget import Budget, Examiner, excess
+from edgeyard.verification.compare import Case, compare
+from edgeyard.verification.layers import first_diverging_layer
+from edgeyard.verification.splits import Part, split
+
+log = logging.getLogger("edgeyard")
+# The MACs that one pass over the calibration samples may take, and bounds on their number.
+CALIBRATION_EFFORT, FEWEST_CALIBRATED, MOST_CALIBRATED = 1e12, 32, 256
+# The folds are checked by themselves first, so that a budget cannot hide a wrong one.
+_FOLDS_LIMIT = 10 * LIMITS["fp32"]
+_SLOW_RESIZING = ("area", "pillow-bilinear", "pillow-bicubic")
+_FLOATS: dict[str, type[Reducer]] = {"fp32": Unreduced, "fp16": Half, "bf16": Bfloat}
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What the user said about precision."""
+
+    target: Target
+    precision: str
+    data: Path | None
+    eval_data: Path | None
+    extras: Extras
+    budget: Budget
+    tolerance: float | None
+    float_share: float
+    may_resize_quickly: bool
+
+    def __post_init__(self) -> None:
+        offered = (*self.target.precisions, "auto")
+        if self.precision not in offered:
+            raise InputError(
+                f"The {self.target.name} target takes {some(offered, 9)}, not {self.precision}."
+            )
+        if self.precision == "int8" and not self.data:
+            raise InputError("INT8 is calibrated on your frames. Give them to --data.")
+        if not self.data and (self.eval_data or self.budget not in (Budget(), Budget(lifted=True))):
+            raise InputError("A budget is measured on your frames. Give them to --data.")
+        if self.data and self.eval_data and self.data.resolve() == self.eval_data.resolve():
+            raise InputError("--eval-data must hold other frames than --data. Or leave it out.")
+        if self.float_share and self.precision not in ("int8", "auto"):
+            raise InputError("--float-share is for INT8. Leave it out.")
+        if self.precision == "bf16" and not has_bf16():
+            raise PrerequisiteError("This CPU has no bf16 to verify it on. Use fp32 or int8.")
+
+
+def set_precision(
+    wish: Wish, base: Bundle, model: ir.Model, cases: Sequence[Case]
+) -> tuple[Bundle, ir.Model, Sequence[Case]]:
+    """Returns the verified bundle, its graph, and the cases that its compiled form must match."""
+    with TemporaryDirectory(prefix=".", dir=base.path) as scratch:
+        run = _Run(wish, base, model, cases, Path(scratch))
+        try:
+            verdict = run.search.fastest(
+                [each for name in run.offered() for each in run.ways(name)]
+            )
+        except OverBudget as failure:
+            raise VerificationError(_explain(failure.verdict, wish.tolerance)) from None
+        verdict = run.with_quick_resizing(verdict)
+        assert verdict.check is not None
+        cases = verdict.candidate.set_probe(verdict.check, cases)
+        bundle = verdict.candidate.adopt(base.path)
+    verification = Verification(checks=(verdict.check, run.folds), accuracy=verdict.accuracy)
+    results = {"verification": verification, "attempts": tuple(run.search.attempts)}
+    manifest = bundle.manifest.model_copy(update=results)
+    return replace(bundle, manifest=manifest), verdict.candidate.reduced.model, cases
+
+
+class _Run:
+    """The data of one export, and the ways to reduce its graph."""
+
+    def __init__(
+        self, wish: Wish, base: Bundle, model: ir.Model, cases: Sequence[Case], scratch: Path
+    ) -> None:
+        self._wish, self._model, self._cases, self._task = wish, model, cases, task_for(base)
+        self._static = StaticStage(base) if base.manifest.static_inputs else None
+        most = CALIBRATION_EFFORT / max(1, cost.measure(model.graph).macs)
+        self._most = int(np.clip(most, FEWEST_CALIBRATED, MOST_CALIBRATED))
+        exact = float_session(model.clone())
+        by = f"{exact.description} (FP32, before reducing)"
+        limit = max(wish.tolerance or 0, _FOLDS_LIMIT)
+        self.folds = compare(exact.infer, cases, limit, "executed", by)
+        self._calibration = self._tested = examiner = None
+        self._doubt = "it needs --data"
+        if wish.data:
+            log.info("Reading the data")
+            parts = split(
+                wish.data, wish.eval_data, self._task, wish.extras, not wish.budget.lifted
+            )
+            self._calibration, self._tested = parts
+            self._doubt = "there are no samples to test it on"
+        if self._tested:
+            log.info("Scoring FP32 on %d samples", len(self._tested.indices))
+            examiner = Examiner(
+                self._task,
+                self._tested,
+                lambda x: exact.infer(self._prepare(x)),
+                wish.budget,
+                scratch,
+            )
+            self._doubt = examiner.shortfall() or ""
+        self._measured = not self._doubt and not wish.budget.lifted
+        if wish.budget.lifted and wish.data:
+            self._doubt = ""
+        self.search = Search(
+            base,
+            cases,
+            self._prepare,
+            examiner,
+            not self._doubt,
+            wish.tolerance,
+            wish.float_share,
+            scratch,
+        )
+
+    def _prepare(self, inputs: Inputs, task: Task | None = None) -> Tensors:
+        feeds = (task or self._task).prepare(inputs)
+        return self._static(feeds) if self._static else feeds
+
+    def _feeds(self, part: Part | None) -> Iterator[Tensors]:
+        return (self._prepare(each.inputs) for each in (part.read(self._most) if part else ()))
+
+    def _all_feeds(self) -> Iterator[Tensors]:
+        """Nothing is fitted to these. They show where a short float overflows."""
+        yield from (case.feeds for case in reversed(self._cases))
+        yield from (x for part in (self._calibration, self._tested) for x in self._feeds(part))
+
+    def offered(self) -> list[str]:
+        wish = self._wish
+        if wish.precision == "int8" and self._doubt:
+            raise InconclusiveError(
+                f"INT8 is inconclusive, so no bundle was written: {self._doubt}. Give more frames "
+                "to --data or --eval-data, or take it untested with --max-drop none."
+            )
+        if wish.precision != "auto":
+            return [wish.precision]
+        usual, *others = wish.target.precisions
+        obstacles = {name: self._doubt for name in others if self._doubt and name != "fp32"}
+        if "int8" in others and not find_layers(self._model.graph):
+            obstacles["int8"] = "the model has no layer for it"
+        if "bf16" in others and not has_bf16():
+            obstacles["bf16"] = "this CPU lacks it"
+        for name, obstacle in obstacles.items():
+            self.search.skip(name, f"not tried: {obstacle}")
+        return [usual, *(name for name in others if name not in obstacles)]
+
+    def ways(self, precision: str) -> Iterator[Reducer]:
+        target, automatic = self._wish.target, self._wish.precision == "auto"
+        if precision != "int8":
+            yield _FLOATS[precision](self._model, target, self._all_feeds)
+            return
+        assert self._calibration is not None
+        samples = min(self._most, len(self._calibration.indices))
+        feeds = partial(self._feeds, self._calibration)
+        floats = target.int8.floats if automatic else target.int8.floats[:1]
+        floats = tuple(kind for kind in floats if kind != "bf16" or has_bf16())
+        forms: list[Form] = [(self._model, ())]
+        # Only a measured gain and a measured cost can justify these.
+        if automatic and target.on_host and self._measured:
+            log.info("Looking for leaner forms")
+            forms += leaner_forms(self._model, feeds, samples)
+        for model, names in forms:
+            log.info("Calibrating %s on %d samples", ", ".join(["int8", *names]), samples)
+            quantiser = Quantiser(model, target.int8, feeds)
+            yield from (Int8(quantiser, target, feeds, kind, names) for kind in floats)
+
+    def with_quick_resizing(self, verdict: Verdict) -> Verdict:
+        """For a small model, resizing a frame as in training can take as long as the graph."""
+        candidate, examiner, wish = verdict.candidate, self.search.examiner, self._wish
+        spec = candidate.bundle.manifest.task
+        if not (spec and examiner and self._measured and wish.may_resize_quickly):
+            return verdict
+        assert self._tested is not None
+        shape = next(self._tested.read(1)).inputs["image"].shape
+        place = frames.placement(shape, spec.frame)
+        if spec.frame.interpolation not in _SLOW_RESIZING or shape[:2] == (
+            place.height,
+            place.width,
+        ):
+            return verdict  # frames that need no resizing would test nothing
+        quick = frame_task(adjusted(spec, {"interpolation": "quick"}), candidate.bundle.file)
+        accuracy = examiner.examine(lambda x: candidate.infer(self._prepare(x, quick)))
+        self.search.record(candidate, excess(accuracy) or "holds", accuracy, ", quick resizing")
+        if excess(accuracy):
+            return verdict
+        forms = (*candidate.reducer.forms, "quick resizing")
+        manifest = candidate.bundle.manifest.model_copy(
+            update={"task": quick.spec, "approximations": forms}
+        )
+        candidate.bundle = replace(candidate.bundle, manifest=manifest)
+        return replace(verdict, accuracy=accuracy)
+
+
+def _explain(verdict: Verdict, tolerance: float | None) -> str:
+    reducer, mismatch = verdict.candidate.reducer, verdict.mismatch
+    if mismatch and isinstance(reducer, Half):
+        full, half = reducer.in_range[0], verdict.candidate.reduced.model
+        layer = first_diverging_layer(full, half, mismatch.case.feeds, tolerance or LIMITS["fp16"])
+        step = "Use --precision fp32, rescale" if "fp32" in reducer.target.precisions else "Rescale"
+        return (
+            f"{mismatch} In FP16 it first diverged at {layer or 'its outputs'}. {step} that layer, "
+            "raise --tolerance, or give --data enough frames for the budget to judge by."
+        )
+    lead = mismatch or f"{reducer.label} misses the budget: {verdict.problem}."
+    limit = "--tolerance" if mismatch else "--max-drop"
+    if not (suspects := reducer.suspects()):
+        return f"{lead} Raise {limit}, or use another --target."
+    worst = max(suspects, key=lambda each: each.error)
+    return (
+        f"{lead} The most sensitive layer is {worst.names[0]}, and keeping such layers in a higher "
+        f"precision did not help. Use a higher --precision, or raise {limit}."
+    )

@@ -1,0 +1,151 @@
+"""Finding the fastest graph, among those on offer, that holds the budget."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from edgeyard.bundle import Bundle, Tensors
+from edgeyard.calibration.reducers import Reducer
+from edgeyard.calibration.sensitivity import by_worth
+from edgeyard.errors import CompileError, VerificationError
+from edgeyard.exporters.candidates import Candidate, time_in_turns
+from edgeyard.manifest import Accuracy, Attempt, Check
+from edgeyard.passes import cost
+from edgeyard.runtimes.agreement import LIMITS
+from edgeyard.tasks.base import Inputs
+from edgeyard.verification.budget import Examiner, excess
+from edgeyard.verification.compare import Case, Mismatch
+
+log = logging.getLogger("edgeyard")
+# Each repair keeps enough layers to leave this share of the squared error.
+_LEFT_OF_THE_ERROR = (0.5, 0.2, 0.05, 0.01, 1e-3, 1e-4, 1e-6)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    candidate: Candidate
+    check: Check | None = None
+    accuracy: Accuracy | None = None
+    problem: str | None = None
+    mismatch: Mismatch | None = None
+
+
+class OverBudget(Exception):
+    """Holds the verdict on the last reducer to fail, from before any repair."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+@dataclass
+class Search:
+    base: Bundle
+    cases: Sequence[Case]
+    prepare: Callable[[Inputs], Tensors]
+    examiner: Examiner | None
+    # Whether the budget bounds the answers well enough to stand in for a limit on the tensors.
+    conclusive: bool
+    tolerance: float | None
+    float_share: float
+    scratch: Path
+    attempts: list[Attempt] = field(default_factory=list)
+
+    def fastest(self, reducers: Sequence[Reducer]) -> Verdict:
+        """Test the fastest that is left. If it fails, its next repair takes its place in line."""
+        racing = len(reducers) > 1
+        waiting = [first for each in reducers if (first := self._first(each, racing))]
+        repairs = {first.reducer: self._repairs(first) for first in waiting}
+        failures: dict[Reducer, Verdict] = {}
+        if racing:
+            log.info("Timing %d graphs", len(waiting))
+            time_in_turns(waiting, self.cases)
+        while True:
+            waiting.sort(key=lambda each: each.price)
+            verdict = self._test(candidate := waiting.pop(0))
+            self.record(candidate, verdict.problem or "holds", verdict.accuracy)
+            if not verdict.problem:
+                break
+            failures.setdefault(candidate.reducer, verdict)
+            if repaired := next(repairs[candidate.reducer], None):
+                waiting.append(repaired)
+                if racing:
+                    self._time_beside(repaired, candidate)
+            candidate.discard()
+            if not waiting:
+                raise OverBudget(failures[candidate.reducer])
+        for slower in waiting:
+            self.record(slower, "slower, so not tested")
+            slower.discard()
+        return verdict
+
+    def skip(self, precision: str, reason: str) -> None:
+        self.attempts.append(Attempt(precision=precision, kept=0, reduced_share=0, outcome=reason))
+
+    def _first(self, reducer: Reducer, racing: bool) -> Candidate | None:
+        kept: list[str] = []
+        if self.float_share and reducer.precision == "int8":
+            left = self.float_share * cost.measure(reducer.model.graph).macs
+            for suspect in by_worth(reducer.suspects()):
+                if suspect.macs <= left:
+                    kept, left = [*kept, *suspect.names], left - suspect.macs
+        try:
+            candidate = Candidate(self.base, reducer, kept, self.scratch)
+            candidate.infer(self.cases[0].feeds)
+        except (CompileError, VerificationError) as error:
+            if not racing or reducer.precision == "fp32":
+                raise
+            self.skip(reducer.label, f"failed: {error}")
+            return None
+        return candidate
+
+    def _test(self, candidate: Candidate) -> Verdict:
+        reducer = candidate.reducer
+        log.info("Testing %s, with %d layers kept", reducer.label, len(candidate.kept))
+        exact = reducer.precision == "fp32"
+        limit = self.tolerance or (
+            None if self.conclusive and not exact else LIMITS[reducer.precision]
+        )
+        try:
+            check = candidate.verify(self.cases, limit)
+        except Mismatch as mismatch:
+            return Verdict(candidate, problem=mismatch.problem, mismatch=mismatch)
+        if exact or not self.examiner:
+            return Verdict(candidate, check)
+        accuracy = self.examiner.examine(lambda inputs: candidate.infer(self.prepare(inputs)))
+        return Verdict(candidate, check, accuracy, excess(accuracy))
+
+    def _repairs(self, first: Candidate) -> Iterator[Candidate]:
+        """With ever more of its sensitive layers in a higher precision."""
+        if not (suspects := first.reducer.suspects()):
+            return
+        ranked = by_worth(suspects)
+        left = np.cumsum([each.error for each in reversed(ranked)])[::-1]
+        counts = {int((left > share * left[0]).sum()) for share in _LEFT_OF_THE_ERROR}
+        for count in sorted(counts - {0, len(ranked)}):
+            kept = dict.fromkeys([*first.kept, *(n for each in ranked[:count] for n in each.names)])
+            yield Candidate(self.base, first.reducer, kept, self.scratch)
+
+    def _time_beside(self, candidate: Candidate, known: Candidate) -> None:
+        """As a ratio to one that was timed with the others, since the machine's pace drifts."""
+        earlier = known.milliseconds
+        time_in_turns([candidate, known], self.cases)
+        if earlier and candidate.milliseconds and known.milliseconds:
+            candidate.milliseconds *= earlier / known.milliseconds
+
+    def record(
+        self, candidate: Candidate, outcome: str, accuracy: Accuracy | None = None, also: str = ""
+    ) -> None:
+        estimated = not candidate.reducer.target.on_host and candidate.milliseconds is None
+        attempt = Attempt(
+            precision=candidate.reducer.label + also,
+            kept=len(candidate.kept),
+            reduced_share=candidate.reduced.share,
+            milliseconds=candidate.milliseconds,
+            estimated_cost=candidate.estimated_cost if estimated else None,
+            accuracy=accuracy,
+            outcome=outcome,
+        )
+        self.attempts.append(attempt)

@@ -1,0 +1,30 @@
+"""The tokenizer of a model that takes a prompt."""
+
+from pathlib import Path
+
+import huggingface_hub
+
+from edgeyard import storage
+from edgeyard.bundle import TOKENIZER
+from edgeyard.errors import InputError, gist
+
+# MobileBERT has the same one.
+BERT_VOCABULARY = "google-bert/bert-base-uncased"
+
+
+def tokenizer_file(given: Path | None, recorded: str | None) -> Path:
+    """The user's file, or the one that the checkpoint was trained with, or BERT's."""
+    if given:
+        return given
+    if recorded:
+        path = storage.cache_dir("tokenizers") / f"{storage.short_hash(recorded)}.json"
+        with storage.replacing(path) as scratch:
+            scratch.write_text(recorded, encoding="utf-8")
+        return path
+    try:
+        return Path(huggingface_hub.hf_hub_download(BERT_VOCABULARY, TOKENIZER))
+    except Exception as error:  # the hub's client has errors of its own
+        raise InputError(
+            f"Could not fetch {TOKENIZER} of {BERT_VOCABULARY} from the hub ({gist(error)}). "
+            "Give a copy to --tokenizer."
+        ) from error

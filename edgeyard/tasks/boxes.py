@@ -1,0 +1,84 @@
+"""What grounding and detection share: boxes on the frame, drawn and scored."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from edgeyard.bundle import Tensors
+from edgeyard.tasks import frames
+from edgeyard.tasks.base import FrameTask, Inputs
+from edgeyard.tasks.metrics.base import NEAR_TIE, Scorer
+from edgeyard.tasks.outputs import OutputFolder
+
+MOST_BOXES = 100
+# AP ranks boxes by score, so it also takes those that the bundle's answer leaves out.
+LEAST_SCORED = 0.01
+HIGHLIGHT = (255, 64, 64)
+
+
+class BoxTask(FrameTask):
+    headline: str
+
+    @abstractmethod
+    def _answer(self, outputs: Tensors, shape: tuple[int, ...], least: float) -> dict[str, Any]:
+        """With the boxes that score `least` or more, best first."""
+
+    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+        return self._answer(outputs, np.shape(inputs["image"]), self.spec.min_score)
+
+    def to_score(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+        least = min(LEAST_SCORED, self.spec.min_score)
+        return self._answer(outputs, np.shape(inputs["image"]), least)
+
+    def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
+        truth = self.finish(outputs, inputs)
+        truth.setdefault("classes", np.zeros(len(truth["scores"]), int))
+        least = self.spec.min_score
+        clear = min(least + NEAR_TIE, (least + 1) / 2) if weighed else 0
+        return truth | {"ignored": truth["scores"] < clear}
+
+    def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer:
+        from edgeyard.tasks.metrics.boxes import BoxScorer
+
+        return BoxScorer(self.headline, self.spec.min_score)
+
+    def _on_frame(
+        self, corners: np.ndarray, shape: tuple[int, ...], **columns: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """From (N, 2, 2) corners on the model's input to left, top, right, bottom on the frame."""
+        place = frames.placement(shape, self.spec.frame)
+        within = (corners - (place.left, place.top)) / (place.width, place.height)
+        boxes = (within.clip(0, 1) * shape[1::-1]).reshape(-1, 4).astype(np.float32)
+        visible = (boxes[:, 2:] > boxes[:, :2]).all(1)  # not wholly in a letterbox's bars
+        return {name: column[visible] for name, column in {"boxes": boxes, **columns}.items()}
+
+    def _save_boxes(
+        self,
+        folder: OutputFolder,
+        name: str,
+        picture: np.ndarray,
+        answer: Tensors,
+        column: str,
+        labels: Sequence[str],
+    ) -> None:
+        rows = []
+        found = zip(answer["boxes"].tolist(), answer["scores"].tolist(), labels, strict=True)
+        for box, score, label in found:
+            left, top, right, bottom = map(round, box)
+            cv2.rectangle(picture, (left, top), (right, bottom), HIGHLIGHT, 2)
+            shown = f"{label} {score:.2f}" if column == "class" else f"{score:.2f}"
+            write(picture, shown, (left, max(12, top - 4)))
+            rows.append((name, label, round(score, 4), *(round(x, 1) for x in box)))
+        folder.save_overlay(name, picture)
+        folder.add_rows(("frame", column, "score", "left", "top", "right", "bottom"), rows)
+
+
+def write(picture: np.ndarray, text: str, corner: tuple[int, int]) -> None:
+    font, scale = cv2.FONT_HERSHEY_SIMPLEX, max(0.4, picture.shape[0] / 1200)
+    (width, height), below = cv2.getTextSize(text, font, scale, 1)
+    far = (corner[0] + width, corner[1] + below)
+    cv2.rectangle(picture, (corner[0], corner[1] - height), far, (0, 0, 0), cv2.FILLED)
+    cv2.putText(picture, text, corner, font, scale, (255, 255, 255), 1, cv2.LINE_AA)

@@ -1,0 +1,212 @@
+"""Objects and prompts in COCO's JSON, with RefCOCO's expressions where they lie beside it."""
+
+import pickle
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as run_lengths
+from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
+
+from edgeyard.errors import InputError, gist, some
+from edgeyard.manifest import TaskSpec
+from edgeyard.tasks.data_sets import FRAME_FOLDERS
+
+Id = int | str
+
+
+class _Image(BaseModel):
+    id: Id
+    file_name: str
+    height: int | None = None
+    width: int | None = None
+
+
+class _Object(BaseModel):
+    id: Id
+    image_id: Id
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    category_id: int = 0
+    segmentation: Any = None
+    iscrowd: bool = False
+
+
+class _Category(BaseModel):
+    id: int
+    name: str
+
+
+class _Prompt(BaseModel):
+    image_id: Id
+    text: str
+    annotation_ids: list[Id]
+    split: str | None = None
+
+
+class _Listing(BaseModel):
+    images: list[_Image]
+    annotations: list[_Object]
+    categories: list[_Category] = []
+    prompts: list[_Prompt] = []
+
+
+class _Sentence(BaseModel):
+    sent: str
+
+
+class _Reference(BaseModel):
+    image_id: int
+    ann_id: int
+    split: str
+    sentences: list[_Sentence]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One sample: a frame's objects, or those that one prompt refers to."""
+
+    name: str
+    file: Path
+    image: _Image
+    objects: list[_Object]
+    classes: list[int]
+    prompt: str | None = None
+    split: str | None = None
+
+    def truth(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        if (self.image.height or shape[0], self.image.width or shape[1]) != shape[:2]:
+            raise InputError(
+                f"{self.file} is {shape[0]}x{shape[1]}, and was annotated at "
+                f"{self.image.height}x{self.image.width}. Use the frames that were annotated."
+            )
+        boxes = np.array([each.bbox for each in self.objects], np.float32).reshape(-1, 4)
+        boxes[:, 2:] += boxes[:, :2]
+        truth = {
+            "boxes": boxes,
+            "classes": np.array(self.classes, int),
+            "ignored": np.array([each.iscrowd for each in self.objects], bool),
+        }
+        if self.prompt and all(each.segmentation for each in self.objects):
+            truth["mask"] = np.zeros(shape[:2], np.uint8)
+            for each in self.objects:
+                truth["mask"] |= self._mask(each, *shape[:2])
+        return truth
+
+    def _mask(self, annotation: _Object, height: int, width: int) -> np.ndarray:
+        shapes = annotation.segmentation
+        try:
+            if isinstance(shapes, list):
+                shapes = run_lengths.merge(run_lengths.frPyObjects(shapes, height, width))
+            elif isinstance(shapes["counts"], list):
+                shapes = run_lengths.frPyObjects(shapes, height, width)
+            if list(shapes["size"]) != [height, width]:
+                raise ValueError("it has another size than its frame")
+            return run_lengths.decode(shapes)
+        except Exception as error:  # the library raises plain Exception
+            raise InputError(
+                f"The segmentation of annotation {annotation.id} cannot be read ({gist(error)}). "
+                "Save it as COCO's polygons or run lengths."
+            ) from error
+
+
+def find(path: Path, spec: TaskSpec) -> Path | None:
+    if spec.kind not in ("grounding", "detection"):
+        return None
+    if path.suffix.lower() == ".json":
+        return path
+    return next(filter(Path.is_file, (path / "annotations.json", path / "instances.json")), None)
+
+
+def read_entries(path: Path, spec: TaskSpec, split: str | None) -> list[Entry]:
+    """In the order of their files' names, so that neighbouring frames stay together."""
+    try:
+        listing = _Listing.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except (ValidationError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not COCO's JSON in UTF-8: {gist(error, 3)}") from None
+    inner = (path.parent / name for name in FRAME_FOLDERS)
+    folder = next(filter(Path.is_dir, inner), path.parent)
+    read = _prompted if spec.kind == "grounding" else _detected
+    try:
+        entries = read(path, listing, folder, spec)
+    except KeyError as error:
+        raise InputError(f"{path} refers to the id {error}, and lacks it. Add it.") from None
+    kept = [entry for entry in entries if split in (None, entry.split)]
+    if not kept:
+        splits = some(sorted({entry.split for entry in entries if entry.split}))
+        what = f"split '{split}'. It has {splits}" if split else "samples. Add some"
+        raise InputError(f"{path} has no {what}.")
+    return sorted(kept, key=lambda entry: entry.file)
+
+
+def _file(folder: Path, image: _Image) -> Path:
+    return folder / PureWindowsPath(image.file_name).name  # splits at either slash
+
+
+def _by_id(path: Path, records: list[Any]) -> dict[Id, Any]:
+    indexed = {record.id: record for record in records}
+    if len(indexed) < len(records):
+        raise InputError(f"{path} uses an id twice. Give each image and annotation its own.")
+    return indexed
+
+
+def _detected(path: Path, listing: _Listing, folder: Path, spec: TaskSpec) -> list[Entry]:
+    categories = sorted(listing.categories, key=lambda category: category.id)
+    if all(category.name in spec.classes for category in categories):
+        index = {category.id: spec.classes.index(category.name) for category in categories}
+    elif len(categories) == len(spec.classes):
+        index = {category.id: position for position, category in enumerate(categories)}
+    else:
+        raise InputError(
+            f"{path} has the categories {some(c.name for c in categories)}, and the model "
+            f"{some(spec.classes)}. Export it with those names in --classes."
+        )
+    images, objects = _by_id(path, listing.images), defaultdict(list)
+    for each in listing.annotations:
+        objects[images[each.image_id].id].append(each)
+    files = {key: _file(folder, image) for key, image in images.items()}
+    if len(set(files.values())) < len(files):
+        raise InputError(f"{path} lists two images of one name. Give each file its own.")
+    return [
+        Entry(file.stem, file, images[key], found, [index[each.category_id] for each in found])
+        for key, file in files.items()
+        for found in [objects[key]]
+    ]
+
+
+def _prompted(path: Path, listing: _Listing, folder: Path, spec: TaskSpec) -> list[Entry]:
+    images, objects = _by_id(path, listing.images), _by_id(path, listing.annotations)
+    entries = []
+    for number, prompt in enumerate(listing.prompts or _refcoco_prompts(path)):
+        image, meant = images[prompt.image_id], [objects[key] for key in prompt.annotation_ids]
+        if not prompt.text.strip() or any(each.image_id != image.id for each in meant):
+            raise InputError(f"{path}: prompt {number} is empty, or names another image's object.")
+        file = _file(folder, image)
+        name, classes = f"{file.stem}_{number}", [0] * len(meant)
+        entries.append(Entry(name, file, image, meant, classes, prompt.text, prompt.split))
+    return entries
+
+
+class _PlainValues(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError("it names code to run, which edgeyard never does")
+
+
+def _refcoco_prompts(listing: Path) -> list[_Prompt]:
+    # RefCOCO comes split two ways. Papers report UNC's, and UMD's for RefCOCOg.
+    known = (listing.with_name(f"refs({maker}).p") for maker in ("unc", "umd", "google"))
+    path = next(filter(Path.is_file, known), None)
+    if path is None:
+        raise InputError(f"{listing} has no prompts. Add them, or RefCOCO's refs(unc).p beside it.")
+    try:
+        with path.open("rb") as file:
+            stored = _PlainValues(file, encoding="utf-8").load()
+        references = TypeAdapter(list[_Reference]).validate_python(stored)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise InputError(f"{path} is not RefCOCO's ({gist(error)}). Copy it again.") from error
+    return [
+        _Prompt(image_id=ref.image_id, text=said.sent, annotation_ids=[ref.ann_id], split=ref.split)
+        for ref in references
+        for said in ref.sentences
+    ]

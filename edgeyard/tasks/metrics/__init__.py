@@ -1,0 +1,1 @@
+"""Scoring answers against labels, or against the FP32 model's answers."""

@@ -1,0 +1,138 @@
+"""A model and its objective, as Lightning drives them."""
+
+import logging
+import math
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import lightning
+import torch
+from torch import Tensor, nn
+
+from edgeyard.errors import InputError, some
+from edgeyard.models.catalog import RecordedModel
+from edgeyard.training.objectives import Objective, Schedule
+
+log = logging.getLogger("edgeyard")
+OPTIMIZERS = ("rmsprop", "sgd", "adamw")
+_WARM_UP_SHARE, _LONGEST_WARM_UP = 0.05, 500
+_PROMPTS_REMEMBERED = 1024
+_PROGRESS_STEPS = 50
+_LARGEST_GRADIENT = 10.0
+
+
+class Learner(lightning.LightningModule):
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        schedule: Schedule,
+        record: RecordedModel,
+        frozen: Sequence[str],
+    ) -> None:
+        super().__init__()
+        self.model = model.train().to(memory_format=torch.channels_last)
+        self.objective, self._schedule, self._record = objective, schedule, record
+        self._recent: list[Tensor] = []
+        parts = dict(model.named_modules())
+        if unknown := [name for name in frozen if not name or name not in parts]:
+            names = some(dict(model.named_children()), 12)
+            raise InputError(f"The model has no part {some(unknown)} to freeze. It has {names}.")
+        for name in frozen:  # Lightning leaves each module in the mode that it finds
+            parts[name].requires_grad_(False).eval()
+        if "text_encoder" in frozen:
+            _remember_prompts(model.text_encoder)
+
+    def _loss(self, batch: Any) -> Tensor:
+        if isinstance(batch, InputError):
+            raise batch
+        inputs, targets = batch
+        inputs["image"] = inputs["image"].contiguous(memory_format=torch.channels_last)
+        loss = self.objective(self.model, inputs, targets)
+        if not loss.isfinite():
+            raise InputError(f"The loss is {loss:g} at step {self.global_step}. Lower --lr.")
+        return loss
+
+    def training_step(self, batch: Any, index: int) -> Tensor:
+        loss = self._loss(batch)
+        self.log("loss", loss)
+        self._recent.append(loss.detach())
+        if len(self._recent) == _PROGRESS_STEPS:
+            steps, mean = (
+                self.trainer.estimated_stepping_batches,
+                sum(self._recent) / _PROGRESS_STEPS,
+            )
+            self._say(f"Step {self.global_step + 1} of {steps}: loss {mean:.4f}")
+            self._recent = []
+        return loss
+
+    def validation_step(self, batch: Any, index: int) -> None:
+        loss = self._loss(batch)
+        self.log("validation_loss", loss, batch_size=len(batch[0]["image"]), sync_dist=True)
+
+    def on_validation_end(self) -> None:
+        loss = self.trainer.callback_metrics["validation_loss"]
+        self._say(f"Epoch {self.current_epoch + 1}: validation loss {loss:.4f}")
+
+    def _say(self, message: str) -> None:
+        if self.trainer.is_global_zero:
+            log.info("%s", message)
+
+    def configure_optimizers(self) -> dict[str, Any]:
+        plan, groups = self._schedule, dict[tuple[bool, bool], list[Tensor]]()
+        for name, weight in self.named_parameters():
+            if weight.requires_grad:  # norms, biases and the tasks' sigmas do not decay
+                key = (name.startswith("model.backbone."), weight.dim() > 1)
+                groups.setdefault(key, []).append(weight)
+        create = {
+            "rmsprop": partial(torch.optim.RMSprop, momentum=plan.momentum, alpha=0.9),
+            "sgd": partial(torch.optim.SGD, momentum=plan.momentum),
+            "adamw": partial(torch.optim.AdamW, fused=self.trainer.precision != "16-mixed"),
+        }[plan.optimizer]
+        optimizer = create(
+            {
+                "params": weights,
+                "lr": plan.lr * (plan.backbone_share if in_backbone else 1),
+                "weight_decay": plan.weight_decay * decays,
+            }
+            for (in_backbone, decays), weights in groups.items()
+        )
+        steps = int(self.trainer.estimated_stepping_batches)
+        rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: rate(plan, n, steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rates, "interval": "step"}}
+
+    def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
+        # Lightning's own clipping refuses fused optimisers.
+        nn.utils.clip_grad_norm_(self.parameters(), _LARGEST_GRADIENT)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["edgeyard"] = self._record.model_dump(mode="json")
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.get("edgeyard") != self._record.model_dump(mode="json"):
+            raise InputError("The run to resume has another model, size or classes. Give the same.")
+
+
+def rate(plan: Schedule, step: int, steps: int) -> float:
+    """The share of the full learning rate at that step."""
+    done, warm_up = min(1, step / steps), min(_WARM_UP_SHARE * steps, _LONGEST_WARM_UP)
+    left = (1 - done) ** 0.9 if plan.decay == "polynomial" else (1 + math.cos(math.pi * done)) / 2
+    return left * min(1, (step + 1) / warm_up)
+
+
+def _remember_prompts(encoder: nn.Module) -> None:
+    """A frozen text encoder gives a prompt the same features each time."""
+    forward = encoder.forward
+
+    @lru_cache(_PROMPTS_REMEMBERED)
+    def features(tokens: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
+        # Exact, and usable in training even if validation met the prompt first.
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            return forward(*torch.tensor(tokens, device=device)[:, None])
+
+    def remembering(input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        rows = torch.stack([input_ids, attention_mask], 1).tolist()
+        return torch.cat([features(tuple(map(tuple, row)), input_ids.device) for row in rows])
+
+    encoder.forward = remembering

@@ -1,0 +1,107 @@
+"""Each score against a value worked out by hand."""
+
+import math
+
+import numpy as np
+import pytest
+
+from edgeyard.tasks.metrics.boxes import BoxScorer
+from edgeyard.tasks.metrics.classes import ClassScorer
+from edgeyard.tasks.metrics.masks import MaskScorer
+from edgeyard.tasks.metrics.tensors import TensorScorer
+
+MARITIME = ("obstacle", "water", "sky")
+
+
+def picture(*rows):
+    ids = {"#": 0, "~": 1, ".": 2, "?": 255}
+    return np.array([[ids[sign] for sign in row] for row in rows], np.uint8)
+
+
+def scored(scorer, *pairs):
+    for answer, truth in pairs:
+        scorer.add(answer, truth)
+    return scorer
+
+
+def test_masks():
+    true = picture("......", "~~~~~~", "##~~~#", "~~~~~~", "~~?~~~")
+    mask = picture("......", ".~~~~~", "#~~~~~", "~~~~~~", "~~#~#~")
+    zone = np.repeat([[0], [0], [1], [0], [0]], 6, 1).astype(np.uint8)
+    zone[2, 3:] = 0
+    scores = scored(MaskScorer(MARITIME, zone), ({"mask": mask}, {"mask": true})).scores()
+    ious = {"IoU obstacle": 1 / 4, "IoU water": 18 / 22, "IoU sky": 6 / 7}
+    assert scores == pytest.approx(
+        {"mIoU": sum(ious.values()) / 3, **ious, "water edge (px)": math.sqrt(2**2 / 6)}
+        | dict.fromkeys(("obstacle precision", "obstacle recall", "obstacle F1"), 0.5)
+        | dict.fromkeys(("danger-zone precision", "danger-zone recall", "danger-zone F1"), 1)
+    )
+
+
+def test_a_lost_buoy_shows_though_the_iou_hardly_moves():
+    true = np.ones((200, 200), np.uint8)
+    true[:50], true[150:152, 20:22] = 0, 0
+    without = true.copy()
+    without[150:] = 1
+    exact, lossy = (
+        scored(MaskScorer(MARITIME), ({"mask": mask}, {"mask": true})) for mask in (true, without)
+    )
+    assert lossy.drops(exact)["mIoU"] < 0.001
+    assert (lossy.scores()["obstacle recall"], lossy.lost(exact), exact.lost(lossy)) == (0.5, 1, 0)
+
+
+def test_a_doubtful_pixel_counts_for_its_confidence():
+    truth = {"mask": picture("~~.."), "confidence": np.array([[1, 0.1, 1, 1]])}
+    scores = scored(MaskScorer(MARITIME), ({"mask": picture("~...")}, truth)).scores()
+    assert (scores["IoU water"], scores["IoU sky"]) == pytest.approx((1 / 1.1, 2 / 2.1))
+
+
+def boxes(*rows):
+    table = np.array(rows, float).reshape(-1, 5)
+    return {"boxes": table[:, :4], "scores": table[:, 4], "classes": np.zeros(len(table), int)}
+
+
+def test_boxes():
+    # Ranked: a perfect box, a false one, then one with an IoU of 0.72.
+    first = boxes((0, 0, 10, 10, 0.9), (50, 50, 60, 60, 0.8)), boxes((0, 0, 10, 10, 1))
+    second = boxes((0, 0, 10, 7.2, 0.2)), boxes((0, 0, 10, 10, 1))
+    first[0]["mask"], first[1]["mask"] = np.uint8([[1, 1, 0]]), np.uint8([[0, 1, 1]])
+    second[0]["mask"] = second[1]["mask"] = np.uint8([[0, 0, 0]])
+    scorer = scored(BoxScorer("AP50", 0.3), first, second)
+    both, one = (51 + 50 * 2 / 3) / 101, 51 / 101  # COCO reads precision at 101 recalls
+    assert scorer.scores() == pytest.approx(
+        {"AP50": both, "AP50-95": (both + one) / 2, "AR50-95": 0.75, "mIoU": (1 / 3 + 1) / 2}
+    )
+    assert scorer.seen == [0.9, 0.2]
+
+
+def test_no_boxes_at_all_score_zero_and_another_class_is_no_match():
+    true = boxes((0, 0, 10, 10, 1))
+    assert scored(BoxScorer("AP50", 0.3), (boxes(), true)).scores()["AP50"] == 0
+    other = scored(BoxScorer("AP50", 0.3), (true | {"classes": np.array([1])}, true))
+    assert (other.scores()["AP50"], other.seen) == (0, [0])
+
+
+def test_classes():
+    logits = {"logits": np.array([9, 8, 7, 6, 5, 4.0])}
+    scorer = scored(ClassScorer(), *((logits, {"label": label}) for label in (0, 4, 5, 1)))
+    assert scorer.scores() == {"top-1": 0.25, "top-5": 0.75}
+    near_tie = {"label": 1, "probabilities": np.array([0.48, 0.52, 0, 0, 0, 0])}
+    assert scored(ClassScorer(), (logits, near_tie)).scores()["top-1"] == pytest.approx(0.96)
+
+
+@pytest.mark.parametrize("arrange", [np.asarray, np.transpose])
+def test_large_channels_do_not_hide_the_error_of_small_ones(arrange):
+    expected = np.tile([300, 400, 0.5], (7, 1))
+    pair = {"y": arrange(expected + [3, 4, 0.1])}, {"y": arrange(expected)}  # noqa: RUF005
+    assert scored(TensorScorer(), pair).scores() == pytest.approx({"error": 0.2})
+
+
+def test_tensor_errors():
+    expected = {"y": np.array([3.0, 4]), "ids": np.array([1, 2, 3, 4])}
+    actual = {"y": np.array([3, 4.5]), "ids": np.array([1, 2, 3, 9])}
+    assert scored(TensorScorer(), (actual, expected)).scores() == pytest.approx(
+        {"error": 0.25, "error of y": 0.1, "error of ids": 0.25}
+    )
+    broken = {"y": np.array([np.nan, 4])}, {"y": expected["y"]}
+    assert scored(TensorScorer(), broken).scores()["error"] == math.inf
