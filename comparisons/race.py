@@ -112,10 +112,13 @@ class Race:
 
     def _by_opencv(self, sample):
         image, spec = self._fitted(sample)
-        settings = cv2.dnn.Image2BlobParams()
-        settings.mean = tuple(255 * x for x in spec.mean)
-        settings.scalefactor = tuple(1 / (255 * x) for x in spec.std)
-        return [cv2.dnn.blobFromImageWithParams(image, settings), *self._others(sample)]
+        # Three to twenty times as fast as cv2.dnn.blobFromImage.
+        blob = np.empty((1, 3, *spec.size), np.float32)
+        for plane, to, mean, std in zip(
+            cv2.split(image), blob[0], spec.mean, spec.std, strict=True
+        ):
+            cv2.addWeighted(plane, 1 / (255 * std), plane, 0, -mean / std, to, cv2.CV_32F)
+        return [blob, *self._others(sample)]
 
     def _with_cached_text(self, sample):
         image, _, *others = self._by_opencv(sample)

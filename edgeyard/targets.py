@@ -20,6 +20,8 @@ class Int8Rules:
     never_negative: tuple[str, int] = ("uint8", 0)
     # Whether a layer runs in INT8 only if its result is quantised too.
     quantised_results: bool = False
+    # Whether its kernels keep channels last, and it reorders maps for any other layout.
+    channels_last: bool = False
     # What the rest of the graph may compute in. The first is the default.
     floats: tuple[str, ...] = ("fp32",)
     # Whether it also needs a calibration cache, and a graph without Q/DQ to go with it.
@@ -82,7 +84,7 @@ TARGETS = {
             opset=20,
             precisions=("fp32", "int8"),
             on_host=True,
-            int8=Int8Rules(signed=("uint8", 128), quantised_results=True),
+            int8=Int8Rules(signed=("uint8", 128), quantised_results=True, channels_last=True),
             # Its releases for Python 3.10 have no DeformConv.
             lacks=_words("DeformConv"),
             domains=_words("ai.onnx.ml com.microsoft"),
@@ -92,7 +94,7 @@ TARGETS = {
             opset=20,
             precisions=("fp32", "bf16", "int8"),
             on_host=True,
-            int8=Int8Rules(floats=("fp32", "bf16")),
+            int8=Int8Rules(channels_last=True, floats=("fp32", "bf16")),
             lacks=_words("Det Resize:antialias GridSample:5-D"),
         ),
         Target(

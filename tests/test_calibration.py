@@ -18,6 +18,7 @@ from edgeyard.calibration.rounding import round_weights
 from edgeyard.calibration.statistics import Moments
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.passes import cost
+from edgeyard.passes.channels_last import mix_channels_last, shift_before_reordering
 from edgeyard.passes.contract import Journal
 from edgeyard.passes.folding import editable
 from edgeyard.targets import TARGETS
@@ -173,3 +174,16 @@ def test_a_sequence_is_split_into_stretches(tmp_path):
     calibration, tested = split(tmp_path, None, task, Extras(), hold_out=True)
     assert sorted(calibration.indices) == [*range(10), *range(20, 30)]
     assert sorted(tested.indices) == [*range(10, 20), *range(30, 40)]
+
+
+@pytest.mark.parametrize("matrices", [[(5, 3)], [(1, 2, 3), (1, 5, 2)]])
+def test_the_forms_with_channels_last_are_exact(matrices):
+    g = Graph()
+    frame = g.Add(g.Transpose(g.input(1, 4, 6, 3), perm=[0, 3, 1, 2]), g.normal(3, 1, 1))
+    y = g.Reshape(g.Relu(frame), [1, 3, 24])
+    for shape in matrices:
+        y = g.MatMul(g.input(*shape), y)
+    model = prepared(g, g.Reshape(y, [1, 5, 4, 6]))
+    expected, journal = output(model, g.feeds), Journal(model)
+    assert (journal.apply(shift_before_reordering), journal.apply(mix_channels_last)) == (1, 1)
+    assert relative_error(output(model, g.feeds), expected) < 1e-6

@@ -17,6 +17,8 @@ from edgeyard.calibration.sensitivity import Rounding, Step, Suspect, errors_of
 from edgeyard.calibration.statistics import measure_extents, measure_moments
 from edgeyard.errors import InputError
 from edgeyard.passes import cost
+from edgeyard.passes.channels_last import mix_channels_last, shift_before_reordering
+from edgeyard.passes.contract import Journal
 from edgeyard.passes.nodes import dims, is_constant, kind, module_of, operands
 from edgeyard.targets import Int8Rules
 
@@ -42,6 +44,8 @@ class Quantiser:
     def __init__(self, model: ir.Model, rules: Int8Rules, feeds: Feeds) -> None:
         # Equalised, and still exact.
         self.model, self._rules, self._feeds = model.clone(), rules, feeds
+        for step in (shift_before_reordering, mix_channels_last) if rules.channels_last else ():
+            Journal(self.model).apply(step)
         self.layers = layers = find_layers(self.model.graph)
         if not layers:
             raise InputError("The model has no layer with weights for INT8. Use another precision.")
