@@ -1,8 +1,10 @@
 """Timing routes against each other, and printing Markdown."""
 
 import random
+import statistics
 import sys
 import time
+import timeit
 import warnings
 from pathlib import Path
 
@@ -14,16 +16,17 @@ from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.runtimes.open_vino import import_openvino
 
 
-def interleaved(routes, seconds):
-    """Milliseconds for each route, one column a round. The order changes every round."""
+def interleaved(routes, seconds, frames=1):
+    """Milliseconds for each route, one column a round. The order changes every round.
+
+    A turn is the median of `frames` calls, after as many that let caches and threads settle.
+    """
     samples, order = {name: [] for name in routes}, random.Random(0)
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or len(next(iter(samples.values()))) < 12:
         for name in order.sample(list(routes), len(routes)):
-            routes[name]()  # refills the caches that the last route emptied
-            start = time.perf_counter()
-            routes[name]()
-            samples[name].append(1000 * (time.perf_counter() - start))
+            times = timeit.repeat(routes[name], number=1, repeat=2 * frames)[frames:]
+            samples[name].append(1000 * statistics.median(times))
     return {name: np.array(times[2:]) for name, times in samples.items()}
 
 

@@ -153,7 +153,8 @@ class Race:
 
         calls = {route: answer(route, load(threads)) for route, load in self.routes.items()}
         with edgeyard.load(self.bundle, threads) as runner:
-            return interleaved(calls | {OURS: functools.partial(runner, **sample)}, SECONDS)
+            calls[OURS] = functools.partial(runner, **sample)
+            return interleaved(calls, SECONDS, 30 if self.name in PRETRAINED else 3)
 
     @functools.cache  # noqa: B019
     def score(self, route):

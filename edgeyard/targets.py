@@ -94,7 +94,8 @@ TARGETS = {
             opset=20,
             precisions=("fp32", "bf16", "int8"),
             on_host=True,
-            int8=Int8Rules(channels_last=True, floats=("fp32", "bf16")),
+            # Its CPU plugin computes a Concat of signed bytes wrongly.
+            int8=Int8Rules(signed=("uint8", 128), channels_last=True, floats=("fp32", "bf16")),
             lacks=_words("Det Resize:antialias GridSample:5-D"),
         ),
         Target(

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import pytest
 from PIL import Image
 
+from edgeyard.calibration.cascades import cascades
 from edgeyard.calibration.coarse_offsets import coarse_offsets
 from edgeyard.calibration.factoring import factor
 from edgeyard.calibration.int8 import Quantiser
@@ -21,6 +22,7 @@ from edgeyard.passes import cost
 from edgeyard.passes.channels_last import mix_channels_last, shift_before_reordering
 from edgeyard.passes.contract import Journal
 from edgeyard.passes.folding import editable
+from edgeyard.runtimes.open_vino import import_openvino
 from edgeyard.targets import TARGETS
 from edgeyard.tasks import frame_task
 from edgeyard.tasks.samples import Extras
@@ -78,10 +80,17 @@ def test_equalisation_is_exact_and_int8_is_close(seed):
     g = Graph(seed)
     model = prepared(g, random_network(g))
     feeds = [{"x0": g.normal(1, 8, 8, 8)} for _ in range(12)]
-    rules = TARGETS[["onnxruntime", "openvino", "tensorrt"][seed % 3]].int8
+    target = ["onnxruntime", "openvino", "tensorrt"][seed % 3]
+    rules = TARGETS[target].int8
     quantiser, expected = Quantiser(model, rules, lambda: feeds), output(model, feeds[0])
     assert relative_error(output(quantiser.model, feeds[0]), expected) < 1e-5
     assert relative_error(output(quantiser.convert(), feeds[0]), expected) < 0.15
+    if target == "openvino":
+        core, graph = import_openvino().Core(), ir.to_proto(quantiser.convert()).SerializeToString()
+        compiled = core.compile_model(
+            core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+        )
+        assert relative_error(compiled(feeds[0])[0], expected) < 0.15
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -187,3 +196,17 @@ def test_the_forms_with_channels_last_are_exact(matrices):
     expected, journal = output(model, g.feeds), Journal(model)
     assert (journal.apply(shift_before_reordering), journal.apply(mix_channels_last)) == (1, 1)
     assert relative_error(output(model, g.feeds), expected) < 1e-6
+
+
+def test_a_cascade_enlarges_one_map_to_the_full_size_and_stays_close():
+    g = Graph()
+    y = g.input(1, 8, 32, 32)
+    for factor_ in (8, 2, 4, 2):
+        small = g.input(1, 8, 32 // factor_, 32 // factor_)
+        y = g.Add(y, g.enlarge(small, factor_, "linear"))
+    model = prepared(g, y)
+    expected = output(model, g.feeds)
+    assert Journal(model).apply(cascades) == 1
+    sizes = [node.outputs[0].shape[2] for node in model.graph if node.op_type == "Resize"]
+    assert sizes == [8, 16, 32]
+    assert 1e-3 < relative_error(output(model, g.feeds), expected) < 0.15  # on white noise

@@ -14,7 +14,7 @@ from torch import nn
 
 import edgeyard
 from edgeyard import InconclusiveError, InputError, VerificationError
-from edgeyard.runtimes.open_vino import has_bf16
+from edgeyard.runtimes.open_vino import OpenVino, has_bf16
 from tests.graphs import Graph
 from tests.support import Lambda, RepBlock, normal, operators, relative_error, run
 
@@ -76,6 +76,19 @@ def test_int8(tmp_path, cli, target):
     assert 1e-4 < error_on_new_sample(bundle, model) < 0.02
     if target != "tensorrt":  # which also checks the probe
         assert edgeyard.bench(bundle, runs=1).results[0].precision == "int8"
+
+
+def test_a_runtimes_own_fault_is_caught_with_the_budget_lifted(tmp_path, monkeypatch):
+    g = Graph()
+    joined = g.Concat(g.conv(x := g.input(*SHAPE), 4, 12), x, axis=1)
+    model = saved(tmp_path, g, g.conv(joined, 16, 8))
+    settings = {"target": "openvino", "precision": "int8", "data": samples(tmp_path / "data")}
+    bundle = edgeyard.export(model, out=tmp_path / "b", max_drop="none", **settings)
+    assert error_on_new_sample(bundle, model) < 0.03
+    infer = OpenVino.infer
+    monkeypatch.setattr(OpenVino, "infer", lambda *x: {k: y / 2 for k, y in infer(*x).items()})
+    with pytest.raises(VerificationError, match="where rounding explains"):
+        edgeyard.export(model, out=tmp_path / "b", max_drop="none", cache=False, **settings)
 
 
 def test_tensorrts_rules_and_its_calibration_cache(tmp_path):

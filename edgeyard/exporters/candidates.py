@@ -16,7 +16,7 @@ import numpy as np
 
 from edgeyard.bundle import GRAPH, PROBE, Bundle, Tensors, seal, write_probe
 from edgeyard.calibration.reducers import Reducer
-from edgeyard.errors import PrerequisiteError
+from edgeyard.errors import PrerequisiteError, VerificationError
 from edgeyard.exporters.staging import save_graph
 from edgeyard.manifest import Check
 from edgeyard.passes import cost
@@ -83,6 +83,17 @@ class Candidate:
         )
         check = compare(self.backend.infer, cases, limit or 1e30, how, self.backend.description)
         return check.model_copy(update={"limit": limit})
+
+    def require_faithful(self, check: Check, cases: Sequence[Case]) -> None:
+        """With no budget and no limit, this is what tells rounding from a runtime's fault."""
+        with closing(open_backend(self.bundle, Settings(), emulate=True)) as emulator:
+            emulated = compare(emulator.infer, cases, 1e30, "emulated", emulator.description)
+        for name, error in check.errors.items():
+            if error > _PROBE_MARGIN * emulated.errors[name] + agreement.LIMITS["int8"]:
+                raise VerificationError(
+                    f"{check.by} gives '{name}' an error of {error:.2g}, where rounding explains "
+                    f"{emulated.errors[name]:.2g}. Try another --target or --precision."
+                )
 
     def set_probe(self, check: Check, cases: Sequence[Case]) -> Sequence[Case]:
         """Fix what later engines must match, and return the cases with those outputs.

@@ -94,6 +94,8 @@ def set_precision(
             raise VerificationError(_explain(failure.verdict, wish.tolerance)) from None
         verdict = run.with_quick_resizing(verdict)
         assert verdict.check is not None
+        if wish.budget.lifted and wish.target.on_host and verdict.check.limit is None:
+            verdict.candidate.require_faithful(verdict.check, cases)
         cases = verdict.candidate.set_probe(verdict.check, cases)
         bundle = verdict.candidate.adopt(base.path)
     verification = Verification(checks=(verdict.check, run.folds), accuracy=verdict.accuracy)

@@ -52,6 +52,7 @@ def read_checkpoint(path: Path) -> Any:
         return safetensors.torch.load_file(path) if is_safetensors else _read_pickle(path)
     except Exception as error:  # a damaged pickle can raise nearly anything
         cause = gist(str(error).rpartition("WeightsUnpickler error:")[2]) if str(error) else "empty"
+        cause = cause.partition(". ")[0]
         unsafe = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
         if unsafe:
             cause = "it names code to run, which edgeyard never does"

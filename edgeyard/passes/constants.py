@@ -25,7 +25,7 @@ def _is_unsettled(node: ir.Node) -> bool:
     return (
         kind(node) in ("Constant", "Shape")
         or all(map(is_constant, operands(node)))
-        or any(value.uses() and static_dims(value) is None for value in node.outputs)
+        or any(static_dims(y) is None and (y.uses() or y.is_graph_output()) for y in node.outputs)
     )
 
 

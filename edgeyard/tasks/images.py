@@ -1,15 +1,18 @@
 """Finding and decoding image files."""
 
+import io
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from edgeyard.errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
+MOST_PIXELS = 80 * 10**6
 # From a frame's name and shape to one further input of the model.
 Companion = Callable[[str, tuple[int, ...]], Any]
 
@@ -54,8 +57,18 @@ def read_mask(path: Path) -> np.ndarray:
 
 
 def _decode(path: Path, flags: int) -> np.ndarray:
+    contents = path.read_bytes()
     try:
-        image = cv2.imdecode(np.fromfile(path, np.uint8), flags)
+        with Image.open(io.BytesIO(contents)) as header:
+            pixels = header.width * header.height
+    except Image.DecompressionBombError:
+        pixels = MOST_PIXELS + 1
+    except OSError:  # OpenCV reads some that Pillow cannot
+        pixels = 0
+    if pixels > MOST_PIXELS:
+        raise InputError(f"{path} has over {MOST_PIXELS // 10**6} megapixels. Make it smaller.")
+    try:
+        image = cv2.imdecode(np.frombuffer(contents, np.uint8), flags)
     except cv2.error:
         image = None
     if image is None:
