@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import subprocess
 import sys
 import time
 import timeit
@@ -14,6 +15,14 @@ import torch
 from edgeyard.benchmarks.machine import environment
 from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.runtimes.open_vino import import_openvino
+
+_WATCH = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+done = subprocess.run(sys.argv[1:], capture_output=True, text=True)
+assert done.returncode in (0, 3), done.stderr
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024e-9)
+"""
 
 
 def interleaved(routes, seconds, frames=1):
@@ -81,6 +90,21 @@ def on_openvino(proto, threads):
 
 
 RUNTIMES = {"onnxruntime": on_onnxruntime, "openvino": on_openvino}
+
+
+def python(*arguments):
+    """Run it in a process of its own. Returns its seconds, and its peak resident GB."""
+    # Through a small process, since a child's peak starts at its parent's.
+    command = [sys.executable, "-c", _WATCH, sys.executable, *map(str, arguments)]
+    return np.array(subprocess.check_output(command, text=True).split(), float)
+
+
+def command(*arguments):
+    return python("-m", "edgeyard", *arguments)
+
+
+def shown(cost):
+    return "{:.1f} s, {:.2f} GB".format(*cost)
 
 
 def shared_data(name):

@@ -3,11 +3,7 @@
 Every route calibrates on the photographs in `calibrate`, and is scored on those in `evaluate`.
 """
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +13,15 @@ from PIL import Image
 
 import edgeyard
 from comparisons import peers
-from comparisons.common import header, on_onnxruntime, plain_export, row, shared_data
+from comparisons.common import (
+    command,
+    header,
+    on_onnxruntime,
+    plain_export,
+    row,
+    shared_data,
+    shown,
+)
 from edgeyard.runtimes.agreement import error
 from edgeyard.tasks import task_for
 from edgeyard.tasks.samples import Samples
@@ -33,13 +37,7 @@ OURS = {
 
 
 def export(name, out, *options):
-    """In a process of its own. Returns its seconds and its peak memory in GB."""
-    command = [sys.executable, "-m", "edgeyard", "export", name, "-o", out, "--no-cache", *options]
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return f"{time.perf_counter() - start:.0f} s, {usage.ru_maxrss / 1e6:.2f} GB"
+    return shown(command("export", name, "-o", out, "--no-cache", *options))
 
 
 def compare(name, data, scratch):

@@ -4,9 +4,6 @@ A command's time includes starting Python. Memory is the process's peak resident
 """
 
 import contextlib
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +15,7 @@ import torch
 
 import edgeyard
 from comparisons import trained
-from comparisons.common import header, interleaved, row
+from comparisons.common import command, header, interleaved, python, row, shown
 from comparisons.models import weighted
 from edgeyard.tasks.scenes import Scene
 from tests.graphs import Graph
@@ -29,23 +26,6 @@ model = edgeyard.create_model(sys.argv[1])
 examples = torch.zeros(1, 3, 384, 512), torch.zeros(1, 384, 512)
 onnx.save(onnxsim.simplify(torch.onnx.export(model, examples).model_proto)[0], "plain.onnx")
 """
-
-
-def python(*arguments):
-    """Seconds and GB."""
-    start, quiet = time.perf_counter(), subprocess.DEVNULL
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert os.waitstatus_to_exitcode(status) in (0, 3), arguments
-    return np.array([time.perf_counter() - start, usage.ru_maxrss / 1e6])
-
-
-def command(*arguments):
-    return python("-m", "edgeyard", *arguments)
-
-
-def shown(cost):
-    return "{:.1f} s, {:.2f} GB".format(*cost)
 
 
 def call(function, *arguments, **options):

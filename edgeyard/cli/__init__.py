@@ -3,6 +3,8 @@
 Commands import what they need when they run, so that `--help` is instant.
 """
 
+import atexit
+import gc
 import logging
 import signal
 import sys
@@ -53,6 +55,9 @@ class _Progress(logging.Handler):
 
 
 def main() -> None:
+    # Capture makes millions of objects that all stay. Sweeping them takes a tenth of an export.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     log = logging.getLogger("edgeyard")
     log.handlers, log.propagate = [_Progress()], False
     log.setLevel(logging.INFO)

@@ -61,12 +61,12 @@ def create_model(
     checkpoint that records its model. `weights` is a file, an address, or "published".
     """
     name, weights = os.fspath(name), weights and os.fspath(weights)
-    recorded = None
+    recorded = contents = None
     if name not in BUILTINS and Path(name).is_file():
         if weights:
             raise InputError(f"{name} holds its own weights. Leave out --weights.")
         weights = name
-        recorded = _recorded_model(Path(name))
+        recorded = _recorded_model(Path(name), contents := read_checkpoint(Path(name)))
         name, options = recorded.model, recorded.options | options
     if name.startswith("timm/"):
         weights = None if weights == "published" else weights
@@ -82,7 +82,8 @@ def create_model(
     else:
         raise InputError(_unknown(name))
     if weights:
-        card = replace(card, origin=_load(model, card.origin, str(weights), ema, weights_key))
+        origin = _load(model, card.origin, str(weights), ema, weights_key, contents)
+        card = replace(card, origin=origin)
     if recorded:
         card = replace(card, task=recorded.task or card.task, tokenizer=recorded.tokenizer)
     model.edgeyard_card = replace(card, fingerprint=_fingerprint(model))
@@ -104,7 +105,9 @@ def _fingerprint(model: nn.Module) -> str:
     return storage.short_hash([p.detach().flatten()[:4].tolist() for p in model.parameters()])
 
 
-def _load(model: nn.Module, origin: Origin, weights: str, ema: bool, key: str | None) -> Origin:
+def _load(
+    model: nn.Module, origin: Origin, weights: str, ema: bool, key: str | None, contents: Any
+) -> Origin:
     published = weights == "published"
     if published:
         builtin = BUILTINS.get(origin.name)
@@ -112,7 +115,7 @@ def _load(model: nn.Module, origin: Origin, weights: str, ema: bool, key: str | 
             raise InputError(f"{origin.name} has no published weights. Give --weights a file.")
         weights = builtin.published
     with local_copy(weights, keep=published) as path:
-        took_ema = load_state(model, read_checkpoint(path), ema, key)
+        took_ema = load_state(model, contents or read_checkpoint(path), ema, key)
         digest = storage.sha256(path)
     # Only the file's name: its folder or its address's query may be private.
     shown = Path(weights.partition("?")[0]).name
@@ -209,8 +212,7 @@ def _from_timm(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
     return model, Card(origin, TaskSpec(kind="classification", frame=frame, classes=tuple(classes)))
 
 
-def _recorded_model(path: Path) -> RecordedModel:
-    checkpoint = read_checkpoint(path)
+def _recorded_model(path: Path, checkpoint: Any) -> RecordedModel:
     record = checkpoint.get("edgeyard") if isinstance(checkpoint, dict) else None
     if not isinstance(record, dict):
         raise InputError(

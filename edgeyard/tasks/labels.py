@@ -58,7 +58,7 @@ def _class_ids(path: Path, classes: int) -> np.ndarray:
                 ids[(colours == colour).all(2)] = index
     if classes <= _MASTR_IGNORED:
         ids[ids == _MASTR_IGNORED] = IGNORED
-    present = set(np.unique(ids).tolist())
+    present = set(ids[np.diff(ids, prepend=-2) != 0].tolist())  # one from each run
     if classes == 2 and IGNORED in present and 1 not in present:
         raise InputError(f"{path} holds 255, which means ignore. Save the second class as 1.")
     if unknown := present - {*range(classes), IGNORED}:
