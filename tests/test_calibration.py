@@ -63,6 +63,9 @@ def random_network(g):
         lambda a, b: g.Clip(a, 0.0, 2.0),
         lambda a, b: g.MaxPool(a, kernel_shape=[3, 3], pads=[1] * 4),
         lambda a, b: swapped(a),
+        lambda a, b: g.Mul(
+            a, g.Sigmoid(g.conv(g.Transpose(g.conv(b, 8, 1), perm=[0, 2, 1, 3]), 8, 1))
+        ),
         lambda a, b: g.Transpose(
             g.MatMul(g.Transpose(a, perm=[0, 2, 3, 1]), g.normal(8, 8) / 3), perm=[0, 3, 1, 2]
         ),

@@ -12,6 +12,7 @@ from PIL import Image
 from edgeyard import InputError
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.tasks import frame_task
+from edgeyard.tasks.outputs import OutputFolder
 from edgeyard.tasks.samples import Extras, Samples, spread
 from edgeyard.tasks.scenes import COLOURS, OBSTACLE, Scene
 from edgeyard.tasks.segmentation import PALETTE
@@ -59,6 +60,13 @@ def test_masks_in_any_form_give_the_same_ids(tmp_path, form):
     frames(tmp_path / "images", "1.jpg")
     save(tmp_path / "masks" / "1m.png", form(IDS))
     assert truths(tmp_path, SEGMENTING)[0]["mask"].tolist() == IDS.tolist()
+
+
+def test_a_runs_own_masks_are_never_taken_for_labels(tmp_path):
+    frames(tmp_path / "images", "1.jpg")
+    with OutputFolder(tmp_path, {}, "", None) as folder:
+        folder.save_mask("1", IDS)
+    assert not Samples(tmp_path, SEGMENTING).labelled
 
 
 def test_mastr_by_its_yaml_and_its_ignore_label(tmp_path):

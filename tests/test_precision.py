@@ -257,6 +257,31 @@ def test_auto_keeps_the_fastest_that_holds(tmp_path, cli):
     assert "not tried: it needs --data" in cli(*command).out
 
 
+def test_auto_measures_where_there_is_a_gpu(tmp_path, gpu):
+    gpu()
+    settings = {"target": "tensorrt", "precision": "auto", "data": samples(tmp_path / "data")}
+    manifest = edgeyard.export(chain(tmp_path), out=tmp_path / "b", **settings).manifest
+    assert all(each.milliseconds and not each.estimated_cost for each in manifest.attempts)
+    assert "TensorRT 10" in manifest.verification.checks[-1].by
+
+
+@pytest.mark.parametrize(("stripes", "chosen"), [(0, "quick"), (1, "area")])
+def test_auto_resizes_quickly_only_where_the_answers_hold(tmp_path, stripes, chosen):
+    g, data = Graph(), tmp_path / "frames"
+    brightness = g.ReduceMean(g.input(1, 3, 8, 8), [1, 2, 3], keepdims=0)
+    model = saved(
+        tmp_path, g, g.Mul(g.Reshape(g.Sub(brightness, 0.861), [1, 1]), [[900.0, -900.0]])
+    )
+    data.mkdir()
+    for number in range(100):
+        frame = np.random.RandomState(number).randint(254, 256, (15, 15, 3)).astype(np.uint8)
+        frame[[0, 14]] *= 1 - stripes  # they count for 2/15 by area, and for 9/64 if linear
+        Image.fromarray(frame).save(data / f"{number}.png")
+    settings = {"task": "classification", "mean": (0, 0, 0), "std": (1, 1, 1), "data": data}
+    bundle = edgeyard.export(model, out=tmp_path / "b", precision="auto", **settings)
+    assert bundle.manifest.task.frame.interpolation == chosen
+
+
 def test_the_budget_bounds_lost_objects(tmp_path):
     """Faint buoys, which rounding drowns since one channel of the same tensor is huge."""
     g = Graph()

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -131,11 +130,11 @@ def test_a_frame_past_the_limit_is_refused_unread(cli, bundle, tmp_path):
 
 
 def test_a_full_disk(cli, model, bundle, tmp_path, monkeypatch):
-    def full(path, *arguments):
+    def full(path, **arrays):
         raise OSError(errno.ENOSPC, "No space left on device", str(path))
 
     before, names = contents(bundle), sorted(tmp_path.iterdir())
-    monkeypatch.setattr(Path, "write_bytes", full)
+    monkeypatch.setattr(np, "savez", full)
     refused(cli("export", model, "-o", bundle), "No space left")
     assert (contents(bundle), sorted(tmp_path.iterdir())) == (before, names)
 

@@ -90,7 +90,7 @@ def overflowing():
 
 @pytest.mark.parametrize("target", ["tensorrt", "oak"])
 def test_fp16_overflow_is_mended(target, tmp_path):
-    support.assert_exports(overflowing(), X.numpy(), tmp_path / "b", target)
+    support.assert_exports(overflowing(), X, tmp_path / "b", target)
 
 
 def test_lost_digits_name_the_layer(tmp_path):

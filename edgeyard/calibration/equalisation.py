@@ -116,7 +116,7 @@ class Channels:
         for layer in self._layers.values():
             outputs, matrix = applied[layer.node.outputs[0]], layer.matrix()
             matrix = matrix / outputs.reshape(layer.groups, -1, 1)
-            if layer.input in applied:
+            if self.axes.get(layer.input) == layer.channel_axis:
                 inputs = applied[layer.input].reshape(layer.groups, 1, -1)
                 matrix *= np.repeat(inputs, matrix.shape[2] // inputs.shape[2], 2)
             layer.set_constant(1, layer.as_weight(matrix))

@@ -3,7 +3,6 @@
 Commands import what they need when they run, so that `--help` is instant.
 """
 
-import atexit
 import gc
 import logging
 import signal
@@ -55,9 +54,8 @@ class _Progress(logging.Handler):
 
 
 def main() -> None:
-    # Capture makes millions of objects that all stay. Sweeping them takes a tenth of an export.
+    # Capture makes millions of objects that all stay. Sweeping them often would slow it.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     log = logging.getLogger("edgeyard")
     log.handlers, log.propagate = [_Progress()], False
     log.setLevel(logging.INFO)

@@ -1,7 +1,6 @@
 """One graph at one precision, as a scratch bundle that can be run, timed and then adopted."""
 
 import logging
-import math
 import shutil
 import time
 from collections.abc import Collection, Sequence
@@ -10,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ log = logging.getLogger("edgeyard")
 _PROBE_MARGIN, _WIDEST_TOLERANCE = 2, 0.5
 # What a MAC costs beside one in FP32, for a target that is not at hand.
 _RELATIVE_COST = {"fp32": 1, "fp16": 0.5, "bf16": 0.5, "int8": 0.25}
-_TIMING_S, _FEWEST_ROUNDS = 0.7, 7
+_TIMING_S, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.7, 7, 200
 
 
 class Candidate:
@@ -77,17 +76,13 @@ class Candidate:
         return self.milliseconds or self.estimated_cost
 
     def verify(self, cases: Sequence[Case], limit: float | None) -> Check:
-        """With no limit, the outputs need only be finite."""
-        how: Literal["executed", "emulated"] = (
-            "executed" if self.reducer.target.on_host else "emulated"
-        )
-        check = compare(self.backend.infer, cases, limit or 1e30, how, self.backend.description)
-        return check.model_copy(update={"limit": limit})
+        how: Any = "executed" if self.reducer.target.on_host else "emulated"
+        return compare(self.infer, cases, limit, how, self.backend.description)
 
     def require_faithful(self, check: Check, cases: Sequence[Case]) -> None:
         """With no budget and no limit, this is what tells rounding from a runtime's fault."""
         with closing(open_backend(self.bundle, Settings(), emulate=True)) as emulator:
-            emulated = compare(emulator.infer, cases, 1e30, "emulated", emulator.description)
+            emulated = compare(emulator.infer, cases, None, "emulated", emulator.description)
         for name, error in check.errors.items():
             if error > _PROBE_MARGIN * emulated.errors[name] + agreement.LIMITS["int8"]:
                 raise VerificationError(
@@ -101,14 +96,13 @@ class Candidate:
         With no limit on the tensors, that is this graph's own result and not the source's.
         """
         manifest, tolerance = self.bundle.manifest, check.limit
-        files = dict(manifest.files)
         if tolerance is None:
             spread = min(_WIDEST_TOLERANCE, _PROBE_MARGIN * max(check.errors.values()))
             tolerance = max(agreement.LIMITS[manifest.precision], spread)
             cases = [replace(case, expected=self.backend.infer(case.feeds)) for case in cases]
-            inputs = {**self.bundle.probe(whole_model=True)[0], **cases[0].feeds}
-            write_probe(self.bundle.path, inputs, cases[0].expected)
-            del files[PROBE]
+        inputs = {**self.bundle.probe(whole_model=True)[0], **cases[0].feeds}
+        write_probe(self.bundle.path, inputs, cases[0].expected)
+        files = {name: digest for name, digest in manifest.files.items() if name != PROBE}
         changes: dict[str, Any] = {"tolerance": tolerance, "files": files}
         self.bundle = seal(self.bundle.path, manifest.model_copy(update=changes))
         return cases
@@ -155,12 +149,12 @@ def _time_on_device(candidates: Sequence[Candidate], cases: Sequence[Case]) -> N
 def _rounds(backends: Sequence[Backend], case: Case) -> list[float]:
     """The lower quartile, since noise only ever adds time."""
     times: list[list[float]] = [[] for _ in backends]
-    while len(times[0]) < _FEWEST_ROUNDS or math.fsum(map(sum, times)) < _TIMING_S * len(times):
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and sum(map(sum, times)) >= _TIMING_S * len(times):
+            break
         for backend, seconds in zip(backends, times, strict=True):
             for _ in range(2):  # the first refills the caches
                 start = time.perf_counter()
                 backend.infer(case.feeds)
             seconds.append(time.perf_counter() - start)
-        if len(times[0]) == 200:
-            break
     return (1000 * np.percentile(times, 25, axis=1)).tolist()

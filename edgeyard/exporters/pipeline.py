@@ -17,10 +17,11 @@ from edgeyard.exporters.cases import gather_cases
 from edgeyard.exporters.compiling import Compiled, Job, compile_step
 from edgeyard.exporters.onnx_source import onnx_source
 from edgeyard.exporters.own_task import with_task
-from edgeyard.exporters.precision import Wish, set_precision
+from edgeyard.exporters.precision import set_precision
 from edgeyard.exporters.rewriting import Recipe, Rewriting, blame, keep_outputs
 from edgeyard.exporters.source import Request, Source
 from edgeyard.exporters.staging import stage
+from edgeyard.exporters.wish import Wish
 from edgeyard.manifest import Check, TensorSpec, Verification
 from edgeyard.runtimes.agreement import LIMITS
 from edgeyard.runtimes.backend import Settings
@@ -115,6 +116,8 @@ def _compiled(job: Job, compiled: Compiled, wish: Wish) -> Bundle:
         unknown.append("the task's accuracy " + ("against labels" if wish.data else "(no --data)"))
     if manifest.precision != "fp32" and wish.data and not found.accuracy:
         unknown.append("the budget, since no samples were held out")
+    if bundles.CALIBRATION_CACHE in manifest.files:
+        unknown.append("the budget on a DLA, which quantises every tensor")
     verification = Verification(
         checks=(*found.checks, *compiled.checks),
         user_samples=len(job.cases) - 1,

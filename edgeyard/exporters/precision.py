@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,23 +18,19 @@ from edgeyard.calibration.probing import float_session
 from edgeyard.calibration.reducers import Bfloat, Half, Int8, Reducer, Unreduced
 from edgeyard.errors import (
     InconclusiveError,
-    InputError,
-    PrerequisiteError,
     VerificationError,
-    some,
 )
 from edgeyard.exporters.search import OverBudget, Search, Verdict
+from edgeyard.exporters.wish import Wish
 from edgeyard.manifest import Verification
 from edgeyard.passes import cost
 from edgeyard.runtimes.agreement import LIMITS
 from edgeyard.runtimes.open_vino import has_bf16
 from edgeyard.runtimes.static_stage import StaticStage
-from edgeyard.targets import Target
 from edgeyard.tasks import frame_task, frames, task_for
 from edgeyard.tasks.base import Inputs, Task
-from edgeyard.tasks.samples import Extras
 from edgeyard.tasks.settings import adjusted
-from edgeyard.verification.budget import Budget, Examiner, excess
+from edgeyard.verification.budget import Examiner, excess
 from edgeyard.verification.compare import Case, compare
 from edgeyard.verification.layers import first_diverging_layer
 from edgeyard.verification.splits import Part, split
@@ -46,38 +42,6 @@ CALIBRATION_EFFORT, FEWEST_CALIBRATED, MOST_CALIBRATED = 1e12, 32, 256
 _FOLDS_LIMIT = 10 * LIMITS["fp32"]
 _SLOW_RESIZING = ("area", "pillow-bilinear", "pillow-bicubic")
 _FLOATS: dict[str, type[Reducer]] = {"fp32": Unreduced, "fp16": Half, "bf16": Bfloat}
-
-
-@dataclass(frozen=True)
-class Wish:
-    """What the user said about precision."""
-
-    target: Target
-    precision: str
-    data: Path | None
-    eval_data: Path | None
-    extras: Extras
-    budget: Budget
-    tolerance: float | None
-    float_share: float
-    may_resize_quickly: bool
-
-    def __post_init__(self) -> None:
-        offered = (*self.target.precisions, "auto")
-        if self.precision not in offered:
-            raise InputError(
-                f"The {self.target.name} target takes {some(offered, 9)}, not {self.precision}."
-            )
-        if self.precision == "int8" and not self.data:
-            raise InputError("INT8 is calibrated on your frames. Give them to --data.")
-        if not self.data and (self.eval_data or self.budget not in (Budget(), Budget(lifted=True))):
-            raise InputError("A budget is measured on your frames. Give them to --data.")
-        if self.data and self.eval_data and self.data.resolve() == self.eval_data.resolve():
-            raise InputError("--eval-data must hold other frames than --data. Or leave it out.")
-        if self.float_share and self.precision not in ("int8", "auto"):
-            raise InputError("--float-share is for INT8. Leave it out.")
-        if self.precision == "bf16" and not has_bf16():
-            raise PrerequisiteError("This CPU has no bf16 to verify it on. Use fp32 or int8.")
 
 
 def set_precision(
@@ -211,10 +175,8 @@ class _Run:
         assert self._tested is not None
         shape = next(self._tested.read(1)).inputs["image"].shape
         place = frames.placement(shape, spec.frame)
-        if spec.frame.interpolation not in _SLOW_RESIZING or shape[:2] == (
-            place.height,
-            place.width,
-        ):
+        resized = shape[:2] != (place.height, place.width)
+        if not resized or spec.frame.interpolation not in _SLOW_RESIZING:
             return verdict  # frames that need no resizing would test nothing
         quick = frame_task(adjusted(spec, {"interpolation": "quick"}), candidate.bundle.file)
         accuracy = examiner.examine(lambda x: candidate.infer(self._prepare(x, quick)))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 import edgeyard
@@ -18,6 +19,7 @@ from edgeyard.passes.nodes import dims
 from edgeyard.runtimes.static_stage import StaticStage
 from edgeyard.verification.compare import Case
 
+_LARGE = 2**18
 _TOOLS = ("edgeyard", "torch", "timm", "onnx", "onnx_ir", "onnxscript", "onnxsim", "onnxruntime")
 
 
@@ -51,7 +53,23 @@ def save_graph(model: ir.Model, path: Path, untrained: bool) -> None:
         for part in (*graph, *values):
             part.metadata_props.clear()
             part.doc_string = None
-    path.write_bytes(ir.to_proto(model).SerializeToString())
+    _write(model, path)
+
+
+def _write(model: ir.Model, path: Path) -> None:
+    """A weight at a time. Protobuf reads messages in a row as one, and this spares three copies."""
+    bare = model.clone()
+    large = [x for x in bare.graph.initializers.values() if cost.elements(x) > _LARGE]
+    for value in large:
+        del bare.graph.initializers[value.name or ""]
+    with path.open("wb") as file:
+        file.write(ir.to_proto(bare).SerializeToString())
+        for value in large:
+            assert value.const_value is not None
+            tensor = (part := onnx.ModelProto()).graph.initializer.add()
+            ir.serde.serialize_tensor_into(tensor, value.const_value)
+            tensor.name = value.name or ""
+            file.write(part.SerializeToString())
 
 
 def _describe(source: Source, rewritten: Rewriting, probe: Case, tolerance: float) -> Manifest:

@@ -29,7 +29,7 @@ def shift_before_reordering(edit: Editor, node: ir.Node) -> None:
 @node_pass("mix channels last", {"Reshape"})
 def mix_channels_last(edit: Editor, node: ir.Node) -> None:
     """A flattened map times matrices from the left, as 1×1 convolutions by them."""
-    x, matrices, shape = operand(node, 0), [], static_dims(node.outputs[0])
+    x, shape, matrices = operand(node, 0), static_dims(node.outputs[0]), list[ir.Value]()
     while (product := private_producer(x, "MatMul")) and len(
         static_dims(operand(product, 0)) or ()
     ) > 1:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
 
 from edgeyard.errors import InputError, gist, some
 from edgeyard.manifest import TaskSpec
-from edgeyard.tasks.data_sets import FRAME_FOLDERS
+from edgeyard.tasks.data_sets import frames_in
 
 Id = int | str
 
@@ -125,8 +125,7 @@ def read_entries(path: Path, spec: TaskSpec, split: str | None) -> list[Entry]:
         listing = _Listing.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except (ValidationError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not COCO's JSON in UTF-8: {gist(error, 3)}") from None
-    inner = (path.parent / name for name in FRAME_FOLDERS)
-    folder = next(filter(Path.is_dir, inner), path.parent)
+    folder = frames_in(path.parent)
     read = _prompted if spec.kind == "grounding" else _detected
     try:
         entries = read(path, listing, folder, spec)

@@ -54,8 +54,14 @@ def read_data_set(path: Path) -> DataSet:
 def beside(path: Path, name: str) -> Path | None:
     """A data set's part of that name, given the set, its frames' folder or one frame."""
     folder = path.absolute() if path.is_dir() else path.absolute().parent
-    root = folder.parent if folder.name in FRAME_FOLDERS else folder
-    return root / name if (root / name).exists() else None
+    inner = folder.name in FRAME_FOLDERS and frames_in(folder) == folder
+    parts = (root / name for root in (folder, folder.parent)[: 1 + inner])
+    return next(filter(Path.exists, parts), None)
+
+
+def frames_in(folder: Path) -> Path:
+    """The folder that holds a data set's frames."""
+    return next(filter(Path.is_dir, (folder / name for name in FRAME_FOLDERS)), folder)
 
 
 def files_of(path: Path) -> list[Path]:

@@ -10,6 +10,7 @@ from edgeyard.errors import InputError, some
 from edgeyard.manifest import TaskSpec
 from edgeyard.tasks import images
 from edgeyard.tasks.images import Companion
+from edgeyard.tasks.outputs import is_from_a_run
 from edgeyard.tasks.segmentation import IGNORED, PALETTE
 from edgeyard.tasks.tables import read_table
 
@@ -21,7 +22,8 @@ _LOSSLESS = (".png", ".bmp", ".pgm", ".tif", ".tiff")
 def find(spec: TaskSpec, path: Path, frames: Path, masks: Path | None) -> Companion | None:
     """Reads a frame's truth, given its name and shape. None where the data has no labels."""
     if spec.kind == "segmentation" and masks:
-        return _masks(masks, len(spec.classes))
+        predicted = any(is_from_a_run(folder) for folder in (masks, masks.parent))
+        return None if predicted else _masks(masks, len(spec.classes))
     table = next(filter(Path.is_file, (path / _TABLE, frames / _TABLE)), None)
     return _classes(table, spec.classes) if spec.kind == "classification" and table else None
 

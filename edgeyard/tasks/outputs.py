@@ -22,6 +22,11 @@ _MODS_BGR = np.array([(0, 0, 0), (0, 0, 255), (0, 255, 0)], np.uint8)
 _WRITTEN = (RECORD, "masks", "mods", "overlays", "outputs", "overlay.mp4", "predictions.csv")
 
 
+def is_from_a_run(folder: Path) -> bool:
+    record = folder / RECORD
+    return record.is_file() and _FORMAT.encode() in record.read_bytes()
+
+
 class OutputFolder(ExitStack):
     """Writes answers. `note` says what a reader must know of them, and goes on each."""
 
@@ -39,8 +44,7 @@ class OutputFolder(ExitStack):
 
     def _require_ours(self) -> None:
         # A data set keeps its labels in `masks` too.
-        record = self.path / RECORD
-        if record.is_file() and _FORMAT.encode() in record.read_bytes():
+        if is_from_a_run(self.path):
             return
         for name in _WRITTEN:
             if (self.path / name).exists():

@@ -198,8 +198,7 @@ def _find(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
     if path.is_file():
         files = {path.stem: path} if path.suffix.lower() in suffixes else {}
     else:
-        inner = (path / name for name in data_sets.FRAME_FOLDERS)
-        files = images.files_by_name(next(filter(Path.is_dir, inner), path), suffixes)
+        files = images.files_by_name(data_sets.frames_in(path), suffixes)
         # Arrays beside frames are labels or notes, not samples.
         files = {name: file for name, file in files.items() if not _is_array(file)} or files
     if not files:

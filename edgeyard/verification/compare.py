@@ -1,5 +1,6 @@
 """Comparing a deployed graph with its source model, sample by sample."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -44,15 +45,15 @@ def is_finite(array: np.ndarray) -> bool:
 def compare(
     evaluate: Evaluate,
     cases: Sequence[Case],
-    limit: float,
+    limit: float | None,
     how: Literal["executed", "emulated"],
     by: str,
 ) -> Check:
-    """The largest error of each output over the cases. Raises if one is outside the limit."""
+    """The largest error of each output over the cases. Raises if past the limit, or not finite."""
     worst: dict[str, float] = {}
     for case in cases:
         actual = evaluate(case.feeds)
-        if problem := agreement.disagreement(actual, case.expected, limit):
+        if problem := agreement.disagreement(actual, case.expected, limit or sys.float_info.max):
             raise Mismatch(problem, case, by)
         for name, error in agreement.errors(actual, case.expected).items():
             worst[name] = max(error, worst.get(name, 0))
