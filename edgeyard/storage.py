@@ -11,6 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
+PathLike = str | os.PathLike[str]
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 RECENT_KEPT = 8
 

@@ -35,6 +35,12 @@ def output(model, feeds):
     return next(iter(float_session(model.clone()).infer(feeds).values()))
 
 
+def on_openvino(model, feeds):
+    core, config = import_openvino().Core(), {"INFERENCE_PRECISION_HINT": "f32"}
+    read = core.read_model(ir.to_proto(model).SerializeToString())
+    return core.compile_model(read, "CPU", config)(feeds)[0]
+
+
 def prepared(graph, y):
     model = editable(graph.model(y))
     ir.passes.common.ShapeInferencePass()(model)
@@ -89,11 +95,15 @@ def test_equalisation_is_exact_and_int8_is_close(seed):
     assert relative_error(output(quantiser.model, feeds[0]), expected) < 1e-5
     assert relative_error(output(quantiser.convert(), feeds[0]), expected) < 0.15
     if target == "openvino":
-        core, graph = import_openvino().Core(), ir.to_proto(quantiser.convert()).SerializeToString()
-        compiled = core.compile_model(
-            core.read_model(graph), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
-        )
-        assert relative_error(compiled(feeds[0])[0], expected) < 0.15
+        assert relative_error(on_openvino(quantiser.convert(), feeds[0]), expected) < 0.15
+
+
+def test_openvino_joins_tensors_that_can_be_negative():
+    g = Graph()
+    joined = g.Concat(g.conv(g.input(1, 8, 12, 16), 8, 16), g.input(1, 1, 12, 16), axis=1)
+    model = prepared(g, g.conv(joined, 17, 16, (1, 1)))
+    converted = Quantiser(model, TARGETS["openvino"].int8, lambda: [g.feeds]).convert()
+    assert relative_error(on_openvino(converted, g.feeds), output(model, g.feeds)) < 0.02
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,7 +1,6 @@
 """Results as JSON files that say which format they are in."""
 
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -11,8 +10,8 @@ from pydantic import ValidationError
 from edgeyard import storage
 from edgeyard.errors import InputError
 from edgeyard.manifest import Record
+from edgeyard.storage import PathLike
 
-PathLike = str | os.PathLike[str]
 Kind = TypeVar("Kind", bound=Record)
 
 

@@ -1,6 +1,5 @@
 """`edgeyard.export`. It imports little, so that a repeated export is answered at once."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,8 +8,7 @@ from typing import Any
 from edgeyard.bundle import Bundle
 from edgeyard.errors import needs_extra
 from edgeyard.exporters import reuse
-
-PathLike = str | os.PathLike[str]
+from edgeyard.storage import PathLike
 
 
 def export(

@@ -26,13 +26,13 @@ from edgeyard.manifest import Check, TensorSpec, Verification
 from edgeyard.runtimes.agreement import LIMITS
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.runner import open_backend
+from edgeyard.storage import PathLike
 from edgeyard.targets import Target
 from edgeyard.tasks.samples import Extras
 from edgeyard.verification.budget import Budget, percent
 from edgeyard.verification.compare import Case, Mismatch, compare
 
 log = logging.getLogger("edgeyard")
-PathLike = str | os.PathLike[str]
 
 
 def run(asked: SimpleNamespace) -> Bundle:

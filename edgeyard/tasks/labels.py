@@ -15,7 +15,7 @@ from edgeyard.tasks.segmentation import IGNORED, PALETTE
 from edgeyard.tasks.tables import read_table
 
 _TABLE = "labels.csv"
-_MASTR_IGNORED = 4
+_MASTR_CLASSES, _MASTR_IGNORED = 3, 4
 _LOSSLESS = (".png", ".bmp", ".pgm", ".tif", ".tiff")
 
 
@@ -58,7 +58,7 @@ def _class_ids(path: Path, classes: int) -> np.ndarray:
             ids[:] = -1
             for index, colour in enumerate(PALETTE[:classes]):
                 ids[(colours == colour).all(2)] = index
-    if classes <= _MASTR_IGNORED:
+    if classes == _MASTR_CLASSES:
         ids[ids == _MASTR_IGNORED] = IGNORED
     present = set(ids[np.diff(ids, prepend=-2) != 0].tolist())  # one from each run
     if classes == 2 and IGNORED in present and 1 not in present:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from edgeyard.errors import InputError, gist, some
 from edgeyard.models.vocabulary import tokenizer_file
 from edgeyard.runtimes.backend import usable_cores
+from edgeyard.storage import PathLike
 from edgeyard.tasks import frame_task
 from edgeyard.tasks.base import FrameTask
 from edgeyard.tasks.samples import Extras, Samples
@@ -27,7 +28,6 @@ from edgeyard.training.objectives import OBJECTIVES
 from edgeyard.training.subject import create_subject
 
 log = logging.getLogger("edgeyard")
-PathLike = str | os.PathLike[str]
 BEST, LAST = "best", "last"
 VALIDATION_SHARE = 0.1
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
