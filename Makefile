@@ -8,13 +8,13 @@ BIN := .venv/bin
 	$(BIN)/python -m pip install --quiet -e '.[dev]'
 	touch $@
 
-# A minute or two on synthetic scenes, so that it needs no download and no data.
+# A few minutes on synthetic scenes, so that it needs no download and no data.
 demo/run/best.ckpt: | .venv/installed
 	$(BIN)/edgeyard train ewasr_resnet18_imu --data synthetic:800 --size 128x160 --pretrained none \
 		--epochs 1 --batch-size 8 --optimizer adamw --lr 1e-3 -o demo/run
 
 demo: demo/run/best.ckpt .venv/installed
-	$(BIN)/edgeyard export $< --target oak -o demo/ewasr-oak
+	$(BIN)/edgeyard export $< --target oak --size 384x512 -o demo/ewasr-oak
 	$(BIN)/edgeyard export $< --target openvino --precision auto --data synthetic -o demo/ewasr-cpu
 	$(BIN)/edgeyard eval $< demo/ewasr-cpu --data synthetic
 	$(BIN)/edgeyard bench demo/ewasr-cpu

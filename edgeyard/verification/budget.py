@@ -113,4 +113,8 @@ def excess(accuracy: Accuracy) -> str | None:
 
 
 def describe_drop(name: str, drop: float) -> str:
-    return f"error {drop:.2%}" if name == "error" else f"{name} {-100 * drop + 0:+.2f} points"
+    return (
+        f"error {drop:.2%}"
+        if name == "error"
+        else f"{name} {round(-100 * drop, 2) + 0:+.2f} points"
+    )
