@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from edgeyard.calibration.equalisation import Channels
-from edgeyard.calibration.layers import Layer, find_layers, new_constant
+from edgeyard.calibration.layers import LAYER_KINDS, Layer, find_layers, new_constant
 from edgeyard.calibration.placement import origins_of, quantised_reads
 from edgeyard.calibration.probing import Feeds
 from edgeyard.calibration.rounding import round_weights
@@ -22,7 +22,7 @@ from edgeyard.passes.contract import Journal
 from edgeyard.passes.nodes import dims, is_constant, kind, module_of, operands
 from edgeyard.targets import Int8Rules
 
-_FUSED = frozenset({"Add", "Clip", "Conv", "Gemm", "MatMul", "MaxPool", "Relu"})
+_FUSED = frozenset({*LAYER_KINDS, "Add", "Clip", "MaxPool", "Relu"})
 
 
 @dataclass(frozen=True)

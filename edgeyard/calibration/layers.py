@@ -9,6 +9,8 @@ import onnx_ir as ir
 from edgeyard.passes import nodes
 from edgeyard.passes.nodes import attribute, kind, operand, optional, static_dims
 
+LAYER_KINDS = ("Conv", "Gemm", "MatMul")
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -95,7 +97,7 @@ def find_layers(graph: ir.Graph) -> list[Layer]:
 
 
 def _is_layer(node: ir.Node) -> bool:
-    if kind(node) not in ("Conv", "Gemm", "MatMul") or not nodes.has_constant_weights(node):
+    if kind(node) not in LAYER_KINDS or not nodes.has_constant_weights(node):
         return False
     x, weight = operand(node, 0), operand(node, 1)
     known = all(static_dims(value) for value in (x, weight, node.outputs[0]))

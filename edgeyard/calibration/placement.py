@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from edgeyard.calibration.layers import Layer
+from edgeyard.calibration.layers import LAYER_KINDS, Layer
 from edgeyard.passes.nodes import is_constant, kind, operand, operands, private_producer
 from edgeyard.targets import Int8Rules
 
@@ -12,7 +12,6 @@ from edgeyard.targets import Int8Rules
 _FUSED = frozenset({"Clip", "Relu"})
 # These only pick or move values, so they can work on bytes.
 _MOVES = ("Concat", "Gather", "MaxPool", "Reshape", "Transpose")
-_WEIGHTED = ("Conv", "Gemm", "MatMul")
 Reads = dict[ir.Value, set[ir.Node]]
 
 
@@ -23,7 +22,7 @@ def quantised_reads(layers: Collection[Layer], rules: Int8Rules) -> Reads:
     for layer in layers:
         # A skip connection in INT8 spares the layer before from writing the tensor twice.
         readers = set(layer.input.consumers())
-        shared = all(node in int8 or kind(node) not in _WEIGHTED for node in readers)
+        shared = all(node in int8 or kind(node) not in LAYER_KINDS for node in readers)
         reads[layer.input] = readers if shared else readers & int8
         reads |= {origin: set(origin.consumers()) for origin in origins_of(layer.input)}
     for layer in layers if rules.quantised_results else ():

@@ -10,7 +10,7 @@ import numpy as np
 from edgeyard.bundle import Tensors
 from edgeyard.tasks import frames
 from edgeyard.tasks.base import FrameTask, Inputs
-from edgeyard.tasks.metrics.base import NEAR_TIE, Scorer
+from edgeyard.tasks.metrics.base import Scorer, clear_of
 from edgeyard.tasks.outputs import OutputFolder
 
 MOST_BOXES = 100
@@ -36,8 +36,7 @@ class BoxTask(FrameTask):
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
         truth = self.finish(outputs, inputs)
         truth.setdefault("classes", np.zeros(len(truth["scores"]), int))
-        least = self.spec.min_score
-        clear = min(least + NEAR_TIE, (least + 1) / 2) if weighed else 0
+        clear = clear_of(self.spec.min_score) if weighed else 0
         return truth | {"ignored": truth["scores"] < clear}
 
     def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer:

@@ -11,6 +11,11 @@ Truth = Mapping[str, Any]
 NEAR_TIE = 0.1
 
 
+def clear_of(threshold: float) -> float:
+    """The least strength that is no near-tie."""
+    return min(threshold + NEAR_TIE, (threshold + 1) / 2)
+
+
 def is_fraction(score: str) -> bool:
     """The others name their unit in brackets."""
     return not score.endswith(")")
@@ -51,6 +56,6 @@ class Scorer(ABC):
 
     def lost(self, reference: "Scorer") -> int:
         """Objects that the reference clearly found, and that these answers miss."""
-        clear = min(self.threshold + NEAR_TIE, (self.threshold + 1) / 2)
+        clear = clear_of(self.threshold)
         pairs = zip(self.seen, reference.seen, strict=True)
         return sum(ours < self.threshold and theirs >= clear for ours, theirs in pairs)
