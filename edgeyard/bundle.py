@@ -50,10 +50,10 @@ class Bundle:
             problem = f"has no readable {MANIFEST}" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {problem}. Give a folder made by `edgeyard export`.")
         version = fields.get("format_version")
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise InputError(
-                f"{folder} is in bundle format {version}, and this edgeyard reads format "
-                f"{FORMAT_VERSION}. Upgrade edgeyard."
+                f"{folder} is in bundle format {version}, and this edgeyard reads formats up "
+                f"to {FORMAT_VERSION}. Upgrade edgeyard."
             )
         try:
             return cls(folder, Manifest.model_validate(fields))

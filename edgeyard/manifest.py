@@ -1,17 +1,19 @@
 """The contents of a bundle's `manifest.json`."""
 
+import hashlib
 import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator
 
 FORMAT = "edgeyard-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 UNTRAINED = "UNTRAINED: random weights, so the answers mean nothing"
 
 Fit = Literal["stretch", "letterbox", "crop"]
 Interpolation = Literal["nearest", "linear", "area", "quick", "pillow-bilinear", "pillow-bicubic"]
 ImageLayout = Literal["rgb-interleaved", "bgr-planar"]
+DetectionHead = Literal["yolov8", "yolov8-rows", "yolov5", "yolov5-columns", "end-to-end"]
 Side = Annotated[int, Field(gt=0, le=4096)]
 # A plain name, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
@@ -60,6 +62,8 @@ class TaskSpec(Record):
     tokens: int = Field(default=0, ge=0, le=512)
     # Detection: whether a row holds an object's confidence before its classes', as YOLOv5's does.
     objectness: bool = False
+    # Detection: the output's layout. None in bundles of format 1, where its shape decides.
+    head: DetectionHead | None = None
     min_score: float = Field(default=0.3, gt=0, lt=1)
 
 
@@ -188,6 +192,16 @@ class Manifest(Record):
     verification: Verification = Verification(checks=())
     tools: dict[str, str] = {}
     files: dict[FileName, str] = {}
+
+    @property
+    def id(self) -> str:
+        """A hash of all that decides the bundle's answers: graph, task, target and precision."""
+        files = [self.files.get(name) for name in ("model.onnx", "static.onnx", "tokenizer.json")]
+        # Without defaults, so that a field which a later release adds changes no id.
+        task = self.task and self.task.model_dump(mode="json", exclude_defaults=True)
+        precision = [self.precision, self.floats, sorted(self.fp32_nodes)]
+        described = json.dumps([files, task, self.target, precision], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     @property
     def model_inputs(self) -> tuple[TensorSpec, ...]:

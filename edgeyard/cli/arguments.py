@@ -42,6 +42,9 @@ Radar = Annotated[
 Prompt = Annotated[
     str | None, typer.Option(metavar="TEXT", help="What a grounding model is to find.")
 ]
+BitDepth = Annotated[
+    int | None, option("The bits that 16-bit frames use, where their files do not say.", "N")
+]
 IntrinsicsText = Annotated[
     str | None, typer.Option(metavar="FX,FY,CX,CY", help="The camera's, for a CSV of angles.")
 ]

@@ -71,6 +71,9 @@ def export(
         str | None,
         option("Make your own model take frames: segmentation, classification or detection.", "T"),
     ] = None,
+    head: Annotated[
+        str | None, option("detection: the output's layout, where its shape fits several.", "NAME")
+    ] = None,
     colour: Annotated[
         str | None, option("The order it trained on: rgb (default), bgr.", "C")
     ] = None,
@@ -99,6 +102,9 @@ def export(
     max_lost: Annotated[
         str | None, option("The share of objects that may be lost. Default: 1%.", "X")
     ] = None,
+    guard: Annotated[
+        list[str] | None, option("Bound this score of `eval` too. Repeatable.", "SCORE")
+    ] = None,
     float_share: Annotated[
         str, option("int8: keep the most sensitive layers, up to this share of the MACs.", "X%")
     ] = "0",
@@ -106,6 +112,7 @@ def export(
     radar: arguments.Radar = None,
     horizon: arguments.Horizon = None,
     intrinsics: arguments.IntrinsicsText = None,
+    bit_depth: arguments.BitDepth = None,
     verify_samples: Annotated[int, option("How many of them, evenly spread. Default: 8.", "N")] = 8,
     tolerance: Annotated[
         float | None,
@@ -156,7 +163,10 @@ def export(
         untrained=untrained,
         outputs=outputs or (),
         task=task,
+        head=head,
         colour=colour,
+        guard=guard or (),
+        bit_depth=bit_depth,
         fit=fit,
         interpolation=interpolation,
         data=data,

@@ -29,8 +29,9 @@ from edgeyard.runtimes.runner import open_backend
 from edgeyard.storage import PathLike
 from edgeyard.targets import Target
 from edgeyard.tasks.samples import Extras
-from edgeyard.verification.budget import Budget, percent
+from edgeyard.verification.budget import Budget
 from edgeyard.verification.compare import Case, Mismatch, compare
+from edgeyard.verification.shares import parse_share
 
 log = logging.getLogger("edgeyard")
 
@@ -60,10 +61,12 @@ def _wish(asked: SimpleNamespace, target: Target) -> Wish:
         asked.precision or target.precisions[0],
         _path(asked.data),
         _path(asked.eval_data),
-        Extras.of(asked.horizon, asked.intrinsics, asked.radar, asked.prompt),
-        Budget.parse(asked.max_drop, asked.max_lost),
+        Extras.of(
+            asked.horizon, asked.intrinsics, asked.radar, asked.prompt, None, asked.bit_depth
+        ),
+        Budget.parse(asked.max_drop, asked.max_lost, asked.guard),
         asked.tolerance,
-        percent(asked.float_share, "--float-share"),
+        parse_share(asked.float_share, "--float-share"),
         may_resize_quickly=asked.precision == "auto" and not asked.interpolation,
     )
 
@@ -72,6 +75,7 @@ def _request(asked: SimpleNamespace, target: Target) -> Request:
     frame = ("size", "mean", "std", "colour", "fit", "interpolation")
     return Request(
         task=asked.task,
+        head=asked.head,
         layout=target.image_layout,
         example_inputs=asked.example_inputs,
         inputs=[_input_spec(name, shape) for name, shape in (asked.inputs or {}).items()],

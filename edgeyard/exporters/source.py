@@ -35,6 +35,7 @@ class Request:
     tokenizer: Path | None = None
     min_score: float | None = None
     task: str | None = None
+    head: str | None = None
 
     def adjust(self, task: TaskSpec | None) -> TaskSpec | None:
         """The model's own task, as the user changed it. None for a model that has none."""
@@ -81,6 +82,8 @@ class Source:
     returned_as: Mapping[str, str] = field(default_factory=dict)
     # What the task needs in the bundle, by its name there.
     files: Mapping[str, Path] = field(default_factory=dict)
+    # What the source itself computes in: "fp32", or "fp16" or "int8" for an ONNX file.
+    precision: str = "fp32"
 
 
 def blank(spec: TensorSpec) -> np.ndarray:

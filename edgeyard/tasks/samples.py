@@ -32,13 +32,22 @@ class Extras:
     radar: Path | None = None
     prompt: str | None = None
     split: str | None = None
+    bit_depth: int | None = None
 
     @classmethod
     def of(
-        cls, horizon: Any, intrinsics: Any, radar: Any, prompt: str | None, split: str | None = None
+        cls,
+        horizon: Any,
+        intrinsics: Any,
+        radar: Any,
+        prompt: str | None,
+        split: str | None = None,
+        bit_depth: int | None = None,
     ) -> "Extras":
         """With paths as text or as paths."""
-        return cls(horizon and Path(horizon), intrinsics, radar and Path(radar), prompt, split)
+        return cls(
+            horizon and Path(horizon), intrinsics, radar and Path(radar), prompt, split, bit_depth
+        )
 
 
 class Samples:

@@ -1,7 +1,7 @@
 """How much accuracy a reduced precision may cost, and measuring what it does cost."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from edgeyard.errors import InputError
 from edgeyard.manifest import Accuracy
 from edgeyard.tasks.base import Inputs, Task
 from edgeyard.tasks.metrics.base import Scorer
+from edgeyard.verification.shares import parse_share
 from edgeyard.verification.splits import Part
 
 # From a sample to the graph's outputs.
@@ -28,13 +29,20 @@ class Budget:
     drop: float | None = None
     lost: float = DEFAULT_LOST
     lifted: bool = False
+    guard: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, max_drop: float | str | None, max_lost: float | str | None) -> "Budget":
+    def parse(
+        cls, max_drop: float | str | None, max_lost: float | str | None, guard: Sequence[str] = ()
+    ) -> "Budget":
         if str(max_drop).lower() == "none" and max_drop is not None:
             return cls(lifted=True)
         drop = None if max_drop is None else percent(max_drop, "--max-drop")
-        return cls(drop, DEFAULT_LOST if max_lost is None else percent(max_lost, "--max-lost"))
+        return cls(
+            drop,
+            DEFAULT_LOST if max_lost is None else parse_share(max_lost, "--max-lost"),
+            guard=tuple(guard),
+        )
 
 
 def percent(given: float | str, option: str) -> float:
