@@ -12,6 +12,7 @@ from PIL import Image
 from edgeyard import InputError
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.tasks import frame_task
+from edgeyard.tasks.data_sets import files_of
 from edgeyard.tasks.outputs import OutputFolder
 from edgeyard.tasks.samples import Extras, Samples, spread
 from edgeyard.tasks.scenes import COLOURS, OBSTACLE, Scene
@@ -205,3 +206,14 @@ def test_scenes_repeat_for_a_seed_and_differ_by_purpose():
     assert not np.array_equal(first("synthetic", "train"), first("synthetic:5:1", "train"))
     with pytest.raises(InputError, match="your own --data"):
         Samples(Path("synthetic"), CLASSIFYING)
+
+
+@pytest.mark.parametrize(
+    "given", ["set", "set/frames", "set/frames/1.png", "set/imu_mapping.txt", "set.yaml"]
+)
+def test_masks_behind_a_listing_are_among_the_files_read(tmp_path, given):
+    frames(tmp_path / "set/frames", "1.png")
+    frames(tmp_path / "far/away", "m 1.png")
+    (tmp_path / "set/imu_mapping.txt").write_text('frames/1.png "..\\far\\away\\m 1.png"\n')
+    (tmp_path / "set.yaml").write_text("image_dir: set/frames\nimu_dir: set/imu_mapping.txt\n")
+    assert tmp_path / "far/away/m 1.png" in [path.resolve() for path in files_of(tmp_path / given)]

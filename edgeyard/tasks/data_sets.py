@@ -1,5 +1,6 @@
 """Where a data set keeps its parts: by custom, or by the YAML file of WaSR's authors."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,11 +8,14 @@ import yaml
 
 from edgeyard.errors import InputError, gist, some
 from edgeyard.tasks import images
-from edgeyard.tasks.horizon import MODS_LISTING
+from edgeyard.tasks.horizon import MODS_LISTING, listed_masks
+from edgeyard.tasks.tables import read_text
 
 SUFFIXES = (".yaml", ".yml")
 FRAME_FOLDERS = ("images", "image", "frames", "train2014")
-_PARTS = ("masks", "imus", "radar", "labels.csv", MODS_LISTING)
+# It tells a run's own masks from labels.
+_RUN_RECORD = "run.json"
+_PARTS = ("masks", "imus", "radar", "labels.csv", MODS_LISTING, _RUN_RECORD)
 _KEYS = ("image_dir", "mask_dir", "imu_dir", "image_list")
 
 
@@ -65,23 +69,31 @@ def frames_in(folder: Path) -> Path:
 
 
 def files_of(path: Path) -> list[Path]:
-    """The files and folders that reading `path` as data can touch."""
-    places: list[Path | None] = [beside(path, name) for name in _PARTS]
-    if path.suffix.lower() in SUFFIXES:
+    """The files and folders that reading `path` can touch, as data, horizons or radar.
+
+    Reading goes at most one folder down from a folder that is listed.
+    """
+    places: list[Path | None] = [path]
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if path.exists() and suffix not in (".csv", ".txt"):
+        places += [beside(path, name) for name in _PARTS]
+    if suffix in SUFFIXES:
         found = read_data_set(path)
-        folders = {frame.parent for frame in found.frames.values()}
+        folders = sorted({frame.parent for frame in found.frames.values()})
         places += [*folders, found.horizons, found.masks, found.listing]
-    elif path.suffix.lower() == ".json":
-        places += [*(beside(path, name) for name in FRAME_FOLDERS), *path.parent.glob("refs*.p")]
+        places.append(found.masks and found.masks.parent / _RUN_RECORD)
+    elif suffix == ".json":
+        places += [beside(path, name) for name in FRAME_FOLDERS]
+        places += sorted(path.parent.glob("refs*.p"))
         places += images.files_by_name(path.parent, images.SUFFIXES).values()
-    return [path, *(place for place in places if place and place.exists())]
+    for listing in [place for place in places if place and place.name == MODS_LISTING]:
+        with suppress(InputError):  # a model with no horizon never reads it
+            places += listed_masks(listing).values()
+    return [path, *dict.fromkeys(place for place in places[1:] if place and place.exists())]
 
 
 def _listed(listing: Path, frames: dict[str, Path]) -> dict[str, Path]:
-    try:
-        lines = [line.strip() for line in listing.read_text(encoding="utf-8-sig").splitlines()]
-    except UnicodeDecodeError:
-        raise InputError(f"{listing} is not UTF-8 text. Save it as that.") from None
+    lines = [line.strip() for line in read_text(listing).splitlines()]
     names = [line if line in frames else Path(line).stem for line in lines if line]
     if missing := [name for name in names if name not in frames]:
         raise InputError(f"{listing} lists frames that image_dir lacks: {some(missing)}. Add them.")

@@ -1,6 +1,7 @@
 """The horizon mask, from mask files or from the camera's attitude."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from edgeyard.errors import InputError
 from edgeyard.tasks import images
-from edgeyard.tasks.tables import Row, read_table
+from edgeyard.tasks.tables import Row, read_table, read_text
 
 # Each line of it pairs a frame with its horizon mask.
 MODS_LISTING = "imu_mapping.txt"
@@ -47,14 +48,33 @@ def horizon_source(path: Path, intrinsics: Sequence[float] | None) -> images.Com
     return _from_attitudes(path, intrinsics)
 
 
+def listed_masks(path: Path) -> dict[str, Path]:
+    """The mask that each line of a MODS listing gives a frame, by `images.frame_key`."""
+    masks: dict[str, Path] = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        words = [word.strip('"') for word in re.findall(r'"[^"]*"|\S+', line.replace("\\", "/"))]
+        if not words or words[0].startswith("#"):
+            continue
+        if len(words) != 2:
+            raise InputError(
+                f"{path}, line {number} is not a frame and its mask. Write two paths, in quotes "
+                "if they hold spaces."
+            )
+        mask = path.parent / words[1]
+        if masks.setdefault(images.frame_key(words[0]), mask) != mask:
+            raise InputError(f"{path}, line {number} gives a frame a second mask. Keep one.")
+    return masks
+
+
 def _from_listing(path: Path) -> images.Companion:
-    lines = (line.split() for line in path.read_text("utf-8-sig", "replace").splitlines())
-    masks = {Path(words[0]).stem: path.parent / words[-1] for words in lines if words}
+    masks = listed_masks(path)
 
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in masks:
+        if (mask := masks.get(images.frame_key(name))) is None:
             raise InputError(f"{path} has no line for frame '{name}'. Add one.")
-        return images.read_mask(masks[name])
+        if not mask.is_file():
+            raise InputError(f"{path} names {mask}, which does not exist. Correct the path.")
+        return images.read_mask(mask)
 
     return read
 

@@ -34,12 +34,20 @@ class Row:
         return value
 
 
+def read_text(path: Path) -> str:
+    """A user's text file, which must be UTF-8."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as that.") from None
+
+
 def read_table(
     path: Path, required: Sequence[str], aliases: Mapping[str, str] | None = None
 ) -> list[Row]:
     """The rows below the first line that names every required column, in any case and order."""
+    text = read_text(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
         for delimiter in ",;\t":
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             headers = (_header(cells, aliases or {}) for cells in reader)
@@ -47,8 +55,8 @@ def read_table(
                 # Spreadsheets turn to semicolons where the comma is the decimal mark.
                 mark = "," if delimiter == ";" and not re.search(r"\d\.\d", text) else "."
                 return _rows(path, header, [(reader.line_num, cells) for cells in reader], mark)
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not UTF-8 CSV ({gist(error)}). Save it as that.") from error
+    except csv.Error as error:
+        raise InputError(f"{path} is not CSV ({gist(error)}). Save it as that.") from error
     raise InputError(f"{path} has no header with {some(required, 9)}. Name those columns.")
 
 
