@@ -23,12 +23,39 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
 
+class OutputPart(Record):
+    """Channels of an output that have one scale, such as the scores beside box corners."""
+
+    # Half-open ranges along the rule's axis. None of them means the whole output.
+    channels: tuple[tuple[int, int], ...] = ()
+    # Its usual root mean square, which stands in where a sample's own is smaller.
+    scale: float = 0
+    # The largest value that it can take, where a sigmoid or a softmax bounds it.
+    bound: float | None = None
+    # Whether it holds class ids or indices, as floats.
+    whole: bool = False
+    # The error allowed on the probe. None takes the bundle's.
+    tolerance: float | None = None
+
+
+class OutputRule(Record):
+    """How one output is compared."""
+
+    axis: int = 0
+    parts: tuple[OutputPart, ...] = (OutputPart(),)
+    # The TopK or NMS that orders its rows, and their axis. Such rows are matched as a set.
+    ordered_by: str | None = None
+    row_axis: int = 0
+
+
 class TensorSpec(Record):
     name: str
     shape: tuple[int | None, ...]
     dtype: str
     # A graph cannot give an output the name of an input, though a module can.
     returned_as: str | None = None
+    # For an output. None in bundles of format 1.
+    rule: OutputRule | None = None
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype} {'x'.join(str(size) for size in self.shape) or 'scalar'}"
@@ -64,6 +91,8 @@ class TaskSpec(Record):
     objectness: bool = False
     # Detection: the output's layout. None in bundles of format 1, where its shape decides.
     head: DetectionHead | None = None
+    # With one score for two classes: whether it is a sigmoid's output, and not a logit.
+    sigmoid: bool = False
     min_score: float = Field(default=0.3, gt=0, lt=1)
 
 

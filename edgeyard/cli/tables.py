@@ -74,7 +74,8 @@ def print_models(builtins: Mapping[str, "Builtin"]) -> None:
 
 def print_bundle(bundle: "Bundle", explain: bool) -> None:
     manifest = bundle.manifest
-    print_table([("Bundle", str(bundle.path)), *_model_rows(manifest), *_target_rows(manifest)])
+    identity = [("Bundle", str(bundle.path)), ("Id", manifest.id)]
+    print_table([*identity, *_model_rows(manifest), *_target_rows(manifest)])
     if manifest.passes:
         print()
         header = ("Pass", "Rewrites", "Nodes", "MACs", "Parameters")

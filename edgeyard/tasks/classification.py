@@ -14,7 +14,10 @@ from edgeyard.tasks.outputs import OutputFolder
 
 class Classification(FrameTask):
     def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
-        return {"logits": outputs["logits"][0]}
+        scores = outputs["logits"][0]
+        if len(scores) == 1 and len(self.spec.classes) == 2:  # it is the second class's score
+            scores = np.concatenate([1 - scores if self.spec.sigmoid else 0 * scores, scores])
+        return {"logits": scores}
 
     def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None:
         logits = answer["logits"]
@@ -32,7 +35,7 @@ class Classification(FrameTask):
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
         if not self.spec.classes:
             return self.finish(outputs, inputs)
-        logits = outputs["logits"][0]
+        logits = self.finish(outputs, inputs)["logits"]
         odds = _probabilities(logits) if weighed else None
         return {"label": int(logits.argmax()), "probabilities": odds}
 

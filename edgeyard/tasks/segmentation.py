@@ -55,7 +55,7 @@ class Segmentation(FrameTask):
 
     def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         shape = np.shape(inputs["image"])
-        first, *others = _planes(outputs)
+        first, *others = self._planes(outputs)
         # A running maximum over each class's lead on the first: NumPy's argmax across planes is
         # several times slower, and enlarging is linear, so the first plane need not be enlarged.
         mask = np.zeros(shape[:2], np.uint8)
@@ -78,7 +78,7 @@ class Segmentation(FrameTask):
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
         truth = self.finish(outputs, inputs)
         if weighed:
-            shape, logits = np.shape(inputs["image"]), _planes(outputs)
+            shape, logits = np.shape(inputs["image"]), self._planes(outputs)
             best = second = np.full(shape[:2], -np.inf, np.float32)
             for plane in logits:
                 enlarged = frames.to_frame(plane, shape, self.spec.frame)
@@ -96,8 +96,9 @@ class Segmentation(FrameTask):
             sample["imu"] = (rows / height > 0.35 + 0.15 * columns / width).astype(np.uint8)
         return sample
 
-
-def _planes(outputs: Tensors) -> np.ndarray:
-    """One for each class. A single logit is the second class's lead on the first."""
-    logits = outputs["logits"][0]
-    return logits if len(logits) > 1 else np.concatenate([np.zeros_like(logits), logits])
+    def _planes(self, outputs: Tensors) -> np.ndarray:
+        """One for each class. A single plane is the second class's logit or probability."""
+        scores = outputs["logits"][0]
+        if len(scores) > 1:
+            return scores
+        return np.concatenate([1 - scores if self.spec.sigmoid else np.zeros_like(scores), scores])
