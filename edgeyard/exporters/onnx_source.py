@@ -1,6 +1,7 @@
 """An `.onnx` file as the source."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -9,12 +10,18 @@ import onnx
 import onnx_ir as ir
 
 from edgeyard import storage
+from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError, gist, some
 from edgeyard.exporters.source import Request, Source, blank
 from edgeyard.manifest import Origin, TensorSpec
+from edgeyard.passes.contract import Journal
 from edgeyard.passes.folding import editable
-from edgeyard.passes.nodes import dims
+from edgeyard.passes.fp16_source import computes_in_fp16, widen_to_fp32
+from edgeyard.passes.lower_qdq import has_int8_activations, lower_qdq
+from edgeyard.passes.nodes import dims, is_constant, kind
+from edgeyard.passes.qdq_form import DYNAMIC_Q, Q, is_quantised, qdq_form
 from edgeyard.runtimes.onnx_runtime import Session
+from edgeyard.targets import Int8Rules
 
 
 def onnx_source(path: Path, request: Request) -> Source:
@@ -33,21 +40,59 @@ def onnx_source(path: Path, request: Request) -> Source:
     model = editable(proto)
     examples = _examples(model.graph, request)
     _fix_shapes(model.graph, examples)
-    session = cache(lambda: Session(path))
     origin = Origin(
         name=path.name,
         weights=path.name,
         weights_sha256=storage.sha256(path),
         untrained=request.untrained or "edgeyard.untrained" in model.metadata_props,
     )
-    return Source(
+    source = Source(
         origin=origin,
         task=None,
         capture=lambda: model,
-        evaluate=lambda feeds: session().infer(feeds),
+        evaluate=_evaluator(lambda: path),
         examples=examples,
         examples_are_real=request.example_inputs is not None,
+        metadata=dict(model.metadata_props),
     )
+    if computes_in_fp16(model.graph):
+        source = replace(source, precision="fp16")
+    if is_quantised(model.graph):
+        Journal(model).apply(qdq_form)
+        # On a CPU without VNNI the file's own integer operators saturate, and these cannot.
+        exact = model.clone()
+        source = replace(source, evaluate=_evaluator(lambda: _serialised(exact)))
+    widen_to_fp32(model.graph, keep_io_types=not request.task)
+    if is_quantised(model.graph):
+        source = _with_quantisation(source, model, request.int8)
+    return source
+
+
+def _with_quantisation(source: Source, model: ir.Model, rules: Int8Rules | None) -> Source:
+    rounds = any(
+        kind(node) in (Q, DYNAMIC_Q) and not is_constant(node.inputs[0]) for node in model.graph
+    )
+    floats = model.clone()
+    lower_qdq(floats, None)
+    lower_qdq(model, rules)
+    if not rounds:  # only its weights are quantised, and those are restored exactly
+        return source
+    return replace(
+        source,
+        precision="int8",
+        keeps_int8=has_int8_activations(model.graph),
+        unrounded=_evaluator(lambda: _serialised(floats)),
+    )
+
+
+def _serialised(model: ir.Model) -> bytes:
+    return ir.to_proto(model).SerializeToString()
+
+
+def _evaluator(graph: Callable[[], Path | bytes]) -> Callable[[Tensors], Tensors]:
+    """Loads the graph on the first call."""
+    session = cache(lambda: Session(graph()))
+    return lambda feeds: session().infer(feeds)
 
 
 def _examples(graph: ir.Graph, request: Request) -> dict[str, np.ndarray]:

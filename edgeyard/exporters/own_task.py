@@ -1,5 +1,6 @@
 """`--task`: making a user's own model take frames and give answers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError, some
 from edgeyard.exporters.source import Request, Source
 from edgeyard.manifest import FrameSpec, TaskSpec
@@ -32,7 +34,8 @@ def with_task(source: Source, request: Request) -> Source:
     if request.task not in _USUAL:
         raise InputError(f"--task is one of {some(_USUAL)}, not '{request.task}'.")
     (name, example), *others = source.examples.items()
-    if others or example.dtype != np.float32 or example.ndim != 4 or example.shape[:2] != (1, 3):
+    takes_floats = example.dtype in (np.float32, np.float16)
+    if others or not takes_floats or example.ndim != 4 or example.shape[:2] != (1, 3):
         takes = some(f"{key} {x.dtype} {x.shape}" for key, x in source.examples.items())
         raise InputError(f"--task needs one float input of 1x3xHxW. The model takes {takes}.")
     if tuple(request.frame.get("size", example.shape[2:])) != example.shape[2:]:
@@ -41,7 +44,7 @@ def with_task(source: Source, request: Request) -> Source:
     spec = TaskSpec.model_validate({"kind": request.task, "frame": usual})
     spec = adjusted(spec, {**request.frame, "size": example.shape[2:]}, min_score=request.min_score)
     image = (frames.generated(spec.frame.size) / 255 - spec.frame.mean) / spec.frame.std
-    feeds = {name: image.transpose(2, 0, 1)[None].astype(np.float32, "C")}
+    feeds = {name: image.transpose(2, 0, 1)[None].astype(example.dtype, "C")}
     output, result = next(iter(source.evaluate(feeds).items()))
     count, objectness = _read_head(spec.kind, output, result, len(request.classes or ()))
     spec = adjusted(spec, {}, classes=[str(n) for n in range(count)], objectness=objectness)
@@ -58,12 +61,20 @@ def with_task(source: Source, request: Request) -> Source:
         graph.inputs[0].name, graph.outputs[0].name = "image", renamed
         return model
 
+    def adapted(evaluate: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
+        def on_image(inputs: Tensors) -> Tensors:
+            given = inputs["image"].astype(example.dtype, copy=False)
+            return {renamed: evaluate({name: given})[output].astype(np.float32, copy=False)}
+
+        return on_image
+
     return replace(
         source,
         task=task,
         capture=capture,
-        evaluate=lambda inputs: {renamed: source.evaluate({name: inputs["image"]})[output]},
-        examples={"image": example},
+        evaluate=adapted(source.evaluate),
+        unrounded=source.unrounded and adapted(source.unrounded),
+        examples={"image": example.astype(np.float32)},
         examples_are_real=False,
         returned_as={},
     )

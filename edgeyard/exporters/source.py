@@ -11,6 +11,7 @@ import onnx_ir as ir
 from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError
 from edgeyard.manifest import FrameSpec, ImageLayout, Origin, TaskSpec, TensorSpec
+from edgeyard.targets import Int8Rules
 from edgeyard.tasks.base import FrameTask
 from edgeyard.tasks.settings import adjusted
 
@@ -36,6 +37,8 @@ class Request:
     min_score: float | None = None
     task: str | None = None
     head: str | None = None
+    # How the target takes INT8, if a quantised source is to stay so.
+    int8: Int8Rules | None = None
 
     def adjust(self, task: TaskSpec | None) -> TaskSpec | None:
         """The model's own task, as the user changed it. None for a model that has none."""
@@ -84,6 +87,12 @@ class Source:
     files: Mapping[str, Path] = field(default_factory=dict)
     # What the source itself computes in: "fp32", or "fp16" or "int8" for an ONNX file.
     precision: str = "fp32"
+    # Whether the captured graph holds the source's own Q/DQ, in the form that the target takes.
+    keeps_int8: bool = False
+    # An INT8 source with its activations left unrounded, which shows how much that rounding does.
+    unrounded: Callable[[Tensors], Tensors] | None = None
+    # What an ONNX file says about itself.
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 def blank(spec: TensorSpec) -> np.ndarray:

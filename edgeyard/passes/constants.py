@@ -17,6 +17,8 @@ logging.getLogger("onnxscript.optimizer").setLevel(logging.ERROR)
 
 
 def _should_fold(node: ir.Node) -> bool | None:
+    if kind(node) in ("QuantizeLinear", "DequantizeLinear"):
+        return False  # a runtime picks its INT8 kernels by them
     # The folder leaves these by default. No edge target computes them well at run time.
     return True if kind(node) == "ConstantOfShape" else None
 

@@ -64,6 +64,7 @@ def editable(proto: onnx.ModelProto) -> ir.Model:
             ) from error
     model = ir.serde.deserialize_model(proto)
     model.ir_version = max(model.ir_version, 7)
+    _open_unknown_sizes(model.graph)
     ir.passes.Sequential(
         common.InlinePass(),
         common.RemoveInitializersFromInputsPass(),
@@ -71,6 +72,15 @@ def editable(proto: onnx.ModelProto) -> ir.Model:
         common.NameFixPass(),
     )(model)
     return model
+
+
+def _open_unknown_sizes(top: ir.Graph) -> None:
+    """Some exporters write an unknown size as -1, and some as 0."""
+    for graph in (top, *top.subgraphs()):
+        for value in (*graph.inputs, *(y for node in graph for y in node.outputs)):
+            if value.shape is not None and value.const_value is None:
+                sizes = (None if isinstance(n, int) and n < 1 else n for n in value.shape)
+                value.shape = ir.Shape(list(sizes))
 
 
 def fold(model: onnx.ModelProto) -> onnx.ModelProto:
