@@ -22,6 +22,8 @@ class Int8Rules:
     quantised_results: bool = False
     # Whether its kernels keep channels last, and it reorders maps for any other layout.
     channels_last: bool = False
+    # Whether some CPUs add its products in pairs, in 16 bits: see `calibration.weight_pairs`.
+    saturating_pairs: bool = False
     # What the rest of the graph may compute in. The first is the default.
     floats: tuple[str, ...] = ("fp32",)
     # Whether it also needs a calibration cache, and a graph without Q/DQ to go with it.
@@ -84,7 +86,12 @@ TARGETS = {
             opset=20,
             precisions=("fp32", "int8"),
             on_host=True,
-            int8=Int8Rules(signed=("uint8", 128), quantised_results=True, channels_last=True),
+            int8=Int8Rules(
+                signed=("uint8", 128),
+                quantised_results=True,
+                channels_last=True,
+                saturating_pairs=True,
+            ),
             # Its releases for Python 3.10 have no DeformConv.
             lacks=_words("DeformConv"),
             domains=_words("ai.onnx.ml com.microsoft"),
@@ -95,7 +102,12 @@ TARGETS = {
             precisions=("fp32", "bf16", "int8"),
             on_host=True,
             # Its CPU plugin computes a Concat of signed bytes wrongly.
-            int8=Int8Rules(signed=("uint8", 128), channels_last=True, floats=("fp32", "bf16")),
+            int8=Int8Rules(
+                signed=("uint8", 128),
+                channels_last=True,
+                saturating_pairs=True,
+                floats=("fp32", "bf16"),
+            ),
             lacks=_words("Det Resize:antialias GridSample:5-D"),
         ),
         Target(

@@ -12,14 +12,15 @@ from edgeyard.calibration.equalisation import Channels
 from edgeyard.calibration.layers import LAYER_KINDS, Layer, find_layers, new_constant
 from edgeyard.calibration.placement import origins_of, quantised_reads
 from edgeyard.calibration.probing import Feeds
-from edgeyard.calibration.rounding import round_weights
+from edgeyard.calibration.rounding import Rounded, round_weights
 from edgeyard.calibration.sensitivity import Rounding, Step, Suspect, errors_of
 from edgeyard.calibration.statistics import measure_extents, measure_moments
+from edgeyard.calibration.weight_pairs import partners
 from edgeyard.errors import InputError
 from edgeyard.passes import cost
 from edgeyard.passes.channels_last import mix_channels_last, shift_before_reordering
 from edgeyard.passes.contract import Journal
-from edgeyard.passes.nodes import dims, is_constant, kind, module_of, operands
+from edgeyard.passes.nodes import dims, is_constant, kind, module_of, operand, operands
 from edgeyard.targets import Int8Rules
 
 _FUSED = frozenset({*LAYER_KINDS, "Add", "Clip", "MaxPool", "Relu"})
@@ -72,10 +73,13 @@ class Quantiser:
             for origin in origins_of(layer.input):
                 self.grids[origin.name or ""] = self.grids[layer.input.name or ""]
         moments = measure_moments(self.model, layers, feeds, extent.samples)
-        self.weights = {
-            layer.name: round_weights(layer.matrix(), moments.pop(layer.name), layer.takes_bias)
-            for layer in layers
-        }
+        self.weights: dict[str, Rounded] = {}
+        for layer in layers:
+            matrix, width = layer.matrix(), dims(operand(layer.node, 1))[1 - layer.output_axis]
+            partner = partners(matrix, width or 1) if rules.saturating_pairs else None
+            self.weights[layer.name] = round_weights(
+                matrix, moments.pop(layer.name), layer.takes_bias, partner
+            )
 
     @cached_property
     def suspects(self) -> list[Suspect]:

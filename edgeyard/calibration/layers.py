@@ -103,6 +103,8 @@ def _is_layer(node: ir.Node) -> bool:
     known = all(static_dims(value) for value in (x, weight, node.outputs[0]))
     if not known or nodes.is_constant(x) or x.dtype != ir.DataType.FLOAT:
         return False
+    if len(nodes.dims(weight)) > 4 and attribute(node, "group", 1) > 1:
+        return False  # on AVX2, OpenVINO pads such a layer's bytes with the wrong zero
     plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
     bias = optional(node, 2)
     by_channel = bias is None or math.prod((static_dims(bias) or ())[:-1]) == 1

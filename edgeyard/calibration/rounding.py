@@ -9,6 +9,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from edgeyard.calibration.statistics import Moments, in_blocks
+from edgeyard.calibration.weight_pairs import LARGEST_PAIR, largest_allowed, pair_sums
 
 LEVELS = 127
 # Added to the inputs' variances, as a share of their mean, so as not to fit the samples' noise.
@@ -27,9 +28,15 @@ class Rounded:
     noise: float
 
 
-def round_weights(matrix: np.ndarray, moments: Moments, has_bias: bool) -> Rounded:
+def round_weights(
+    matrix: np.ndarray, moments: Moments, has_bias: bool, partner: np.ndarray | None = None
+) -> Rounded:
+    """With each weight's `partner`, no pair adds up to more than a CPU's kernel can hold."""
     groups, outputs, inputs = matrix.shape
-    largest = np.abs(matrix).max(2, keepdims=True)
+    sizes = np.abs(matrix)
+    if partner is not None:
+        sizes = np.maximum(sizes, pair_sums(matrix, partner) * (LEVELS / LARGEST_PAIR))
+    largest = sizes.max(2, keepdims=True)
     scales = (np.maximum(largest, largest.max() * 1e-12 or 1) / LEVELS).astype(np.float32)
     mean = (moments.sums / moments.count).astype(np.float32)[..., None]
     spread = moments.products / np.float32(moments.count)
@@ -37,8 +44,14 @@ def round_weights(matrix: np.ndarray, moments: Moments, has_bias: bool) -> Round
         centre = in_blocks(mean, moments.block)
         spread -= centre @ centre.swapaxes(1, 2)
     exact = in_blocks((matrix / scales).swapaxes(1, 2), moments.block)
+    high = np.broadcast_to(np.float32(LEVELS), exact.shape)
+    low = np.broadcast_to(np.float32(-LEVELS), exact.shape)
+    if partner is not None:
+        other = in_blocks((partner / scales).swapaxes(1, 2), moments.block)
+        high = largest_allowed(exact, other).clip(max=LEVELS)
+        low = -largest_allowed(-exact, -other).clip(max=LEVELS)
     scarcity = 1 + moments.block / moments.count * 20
-    whole = _compensating(exact, _factors(spread, DAMPING * scarcity))
+    whole = _compensating(exact, _factors(spread, DAMPING * scarcity), low, high)
     error = whole - exact
     noise = ((spread @ error) * error).reshape(groups, -1, outputs).sum(1) * scales[..., 0] ** 2
     whole = whole.reshape(groups, -1, outputs)[:, :inputs].swapaxes(1, 2)
@@ -60,14 +73,16 @@ def _factors(spread: np.ndarray, damping: float) -> np.ndarray:
     return factors
 
 
-def _compensating(exact: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    """Both are stacks of blocks. Earlier errors reach a whole strip of inputs in one product."""
+def _compensating(
+    exact: np.ndarray, factors: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """All are stacks of blocks. Earlier errors reach a whole strip of inputs in one product."""
     whole, errors = np.empty_like(exact), np.zeros_like(exact)
     for start in range(0, exact.shape[1], _STRIP):
         strip = slice(start, start + _STRIP)
         wanted = exact[:, strip] + factors[:, strip, :start] @ errors[:, :start]
         for row in range(start, start + wanted.shape[1]):
             owed = (factors[:, row : row + 1, start:row] @ errors[:, start:row])[:, 0]
-            whole[:, row] = np.rint(wanted[:, row - start] + owed).clip(-LEVELS, LEVELS)
+            whole[:, row] = np.rint(wanted[:, row - start] + owed).clip(low[:, row], high[:, row])
             errors[:, row] = exact[:, row] - whole[:, row]
     return whole

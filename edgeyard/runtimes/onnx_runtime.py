@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,15 @@ import onnxruntime
 from edgeyard import storage
 from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import CompileError, InputError, gist
-from edgeyard.runtimes.backend import Backend, Settings, cpu_info, usable_cores
+from edgeyard.runtimes import compiled_cache, saturation
+from edgeyard.runtimes.backend import Backend, Settings, usable_cores
 
 
 class Session(Backend):
-    """Any ONNX graph. Unoptimised, it computes each node just as it is written."""
+    """Any ONNX graph. Unoptimised, it computes each node just as it is written.
+
+    With `exact_int8`, it avoids the kernels that can saturate, on a CPU that has such.
+    """
 
     description = f"onnxruntime {onnxruntime.__version__}"
 
@@ -25,6 +30,7 @@ class Session(Backend):
         optimise: bool = False,
         save_to: Path | None = None,
         profile_to: Path | None = None,
+        exact_int8: bool = True,
     ) -> None:
         # Its default is the machine's cores, even where this process may use fewer.
         if threads is None and usable_cores() < (os.cpu_count() or 1):
@@ -34,6 +40,11 @@ class Session(Backend):
         options.intra_op_num_threads = threads or 0
         # Workers that spin on after a run take the cores from pre- and post-processing.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if exact_int8 and kernels_saturate():
+            # Q/DQ layers then compute in float, and integer operators take unsigned weights.
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            options.add_session_config_entry("session.x64quantprecision", "1")
+            optimise = optimise or _has_integer_products(graph)  # the optimiser converts them
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_to:
@@ -54,18 +65,40 @@ class Session(Backend):
             raise InputError(f"The graph failed on this input: {gist(error)}") from error
 
 
+def _has_integer_products(graph: Path | bytes) -> bool:
+    contents = graph if isinstance(graph, bytes) else graph.read_bytes()
+    return any(name.encode() in contents for name in saturation.INTEGER_PRODUCTS)
+
+
 def evaluate(graph: bytes, feeds: Tensors) -> dict[str, np.ndarray]:
     return Session(graph).infer(feeds)
 
 
-def open_backend(bundle: Bundle, settings: Settings) -> Backend:
-    graph = bundle.file(GRAPH)
-    # The optimised graph's layout suits only the vector width that it was made for.
-    key = (Session.description, bundle.manifest.files[GRAPH], cpu_info("flags", "Features"))
-    if settings.cache and (folder := storage.recent_dir("compiled", *key)):
-        cached = folder / GRAPH
-        with suppress(CompileError):  # absent or damaged
-            return Session(cached, settings.threads)
-        with suppress(CompileError, OSError), storage.replacing(cached) as scratch:
-            return Session(graph, settings.threads, optimise=True, save_to=scratch)
-    return Session(graph, settings.threads, optimise=True)
+@cache
+def kernels_saturate() -> bool:
+    """Whether onnxruntime's fastest INT8 kernels can saturate on this CPU."""
+    return saturation.saturates(
+        lambda graph, x: Session(graph, 1, optimise=True, exact_int8=False).infer({"x": x})["y"]
+    )
+
+
+def open_backend(bundle: Bundle, settings: Settings, profile_to: Path | None = None) -> Session:
+    """The bundle's graph, optimised for this CPU. A profiled one is not cached."""
+    graph, manifest = bundle.file(GRAPH), bundle.manifest
+    exact = saturation.may_saturate(manifest) and kernels_saturate()
+
+    def load(path: Path, optimise: bool = True, save_to: Path | None = None) -> Session:
+        session = Session(path, settings.threads, optimise, save_to, profile_to, exact and optimise)
+        session.description += saturation.exact_kernels_note(manifest) if exact else ""
+        return session
+
+    # The optimised graph suits only the kernels that it was made for.
+    key = (Session.description, manifest.files[GRAPH], kernels_saturate(), exact)
+    with compiled_cache.checked_folder(settings, *key) as folder:
+        if folder and not profile_to:
+            cached = folder / GRAPH
+            with suppress(CompileError):  # absent
+                return load(cached, optimise=False)
+            with suppress(CompileError, OSError), storage.replacing(cached) as scratch:
+                return load(graph, save_to=scratch)
+    return load(graph)

@@ -3,16 +3,17 @@
 import sys
 import tempfile
 import threading
+from functools import cache
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
 
-from edgeyard import storage
 from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import CompileError, gist, needs_extra
 from edgeyard.manifest import Manifest
+from edgeyard.runtimes import compiled_cache, saturation
 from edgeyard.runtimes.backend import Backend, Settings
 
 
@@ -75,6 +76,31 @@ def _keeping_fp32(core: Any, graph: Path, manifest: Manifest) -> Any:
         return core.read_model(path)
 
 
+@cache
+def kernels_saturate() -> bool:
+    """Whether OpenVINO's INT8 kernels can saturate on this CPU."""
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    config["ENABLE_CPU_PINNING"] = False
+    core = import_openvino().Core()
+    return saturation.saturates(lambda graph, x: core.compile_model(graph, "CPU", config)(x)[0])
+
+
+def _compile(graph: Path, manifest: Manifest, config: dict[str, Any]) -> Any:
+    from openvino.frontend.onnx import ConversionExtension
+
+    core = import_openvino().Core()
+    core.add_extension(ConversionExtension("DeformConv", _deform_conv))
+    try:
+        model = _keeping_fp32(core, graph, manifest) if manifest.fp32_nodes else graph
+        return core.compile_model(model, "CPU", config)
+    except Exception as error:
+        lines = [line for line in str(error).splitlines() if "src/" not in line]
+        raise CompileError(
+            f"OpenVINO cannot compile the graph: {gist(chr(10).join(lines), 6)} "
+            "Try --target onnxruntime."
+        ) from error
+
+
 class OpenVino(Backend):
     def __init__(self, bundle: Bundle, settings: Settings, profile: bool = False) -> None:
         self._ov = import_openvino()
@@ -91,29 +117,16 @@ class OpenVino(Backend):
         config["PERF_COUNT"] = profile
         if settings.threads:
             config["INFERENCE_NUM_THREADS"] = settings.threads
+        if saturation.may_saturate(manifest) and kernels_saturate():
+            config["LP_TRANSFORMS_MODE"] = False  # quantised layers then compute in float
+            self.description += saturation.exact_kernels_note(manifest)
         graph = bundle.file(GRAPH)
         # OpenVINO's own key is the file's name and date, so the contents choose the folder.
-        key = (
-            self.description,
-            bundle.manifest.files[GRAPH],
-            str(graph.resolve()),
-            manifest.fp32_nodes,
-        )
-        if settings.cache and (cache := storage.recent_dir("compiled", *key)):
-            config["CACHE_DIR"] = str(cache)
-        from openvino.frontend.onnx import ConversionExtension
-
-        core = self._ov.Core()
-        core.add_extension(ConversionExtension("DeformConv", _deform_conv))
-        try:
-            model = _keeping_fp32(core, graph, manifest) if manifest.fp32_nodes else graph
-            compiled = core.compile_model(model, "CPU", config)
-        except Exception as error:
-            lines = [line for line in str(error).splitlines() if "src/" not in line]
-            raise CompileError(
-                f"OpenVINO cannot compile the graph: {gist(chr(10).join(lines), 6)} "
-                "Try --target onnxruntime."
-            ) from error
+        key = (self.description, manifest.files[GRAPH], str(graph.resolve()), manifest.fp32_nodes)
+        with compiled_cache.checked_folder(settings, *key, config, kernels_saturate()) as folder:
+            if folder:
+                config["CACHE_DIR"] = str(folder)
+            compiled = _compile(graph, manifest, config)
         self.threads = compiled.get_property("INFERENCE_NUM_THREADS")
         self.request = compiled.create_infer_request()
         # By position: it renames a tensor that passes straight through, and drops unused inputs.

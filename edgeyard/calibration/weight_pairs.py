@@ -1,0 +1,66 @@
+"""Bounding INT8 weights so that no CPU's kernel can saturate.
+
+Without VNNI, x86 kernels add the products of input channels 2i and 2i + 1 in 16 bits. An activation
+is at most 255, so two such weights of one sign may add up to 128. Large weights are seldom
+neighbours, so this costs far less accuracy than 7-bit weights do.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.calibration.layers import LAYER_KINDS, Layer
+from edgeyard.passes.nodes import constant, kind, operand, optional
+from edgeyard.runtimes.saturation import CANNOT_SATURATE, is_quantised_op
+
+LARGEST_PAIR = 128
+
+
+def partners(matrix: np.ndarray, channels: int) -> np.ndarray:
+    """For each weight of a layer's matrix, the one that it is added to.
+
+    With an odd number of `channels` in a group, kernels pair them in differing ways. Each weight is
+    then its own partner, which holds it to half of the limit.
+    """
+    if channels % 2:
+        return matrix
+    return matrix.reshape(*matrix.shape[:2], channels // 2, 2, -1)[..., ::-1, :].reshape(
+        matrix.shape
+    )
+
+
+def pair_sums(matrix: np.ndarray, partner: np.ndarray) -> np.ndarray:
+    """The most that each pair can add up to, for activations from 0 to 1."""
+    return np.maximum(np.abs(matrix), np.abs(matrix + partner))
+
+
+def largest_allowed(matrix: np.ndarray, partner: np.ndarray) -> np.ndarray:
+    """How far up each weight may be rounded. The two of a pair share the room that is left."""
+    return LARGEST_PAIR // 2 + np.rint((matrix.clip(0) - partner.clip(0)) / 2)
+
+
+def saturation_facts(graph: ir.Graph) -> dict[str, str]:
+    """The `target_facts` that let a quantised graph use every CPU's fastest kernels, if it may."""
+    quantised = [node for node in graph.all_nodes() if is_quantised_op(node.op_type)]
+    return dict(CANNOT_SATURATE) if quantised and all(map(_is_safe, quantised)) else {}
+
+
+def _is_safe(node: ir.Node) -> bool:
+    if kind(node) not in ("QuantizeLinear", "DequantizeLinear"):
+        return False
+    weight, zero = constant(operand(node, 0)), constant(optional(node, 2))
+    if weight is None:
+        return zero is not None and zero.dtype == np.uint8
+    if weight.dtype != np.int8 or zero is None or zero.any():
+        return False
+    return all(
+        kind(reader) in LAYER_KINDS and index == 1 and _pairs_fit(Layer(reader), weight)
+        for reader, index in node.outputs[0].uses()
+    )
+
+
+def _pairs_fit(layer: Layer, weight: np.ndarray) -> bool:
+    if not layer.is_conv and weight.ndim != 2:
+        return False
+    rows = np.moveaxis(weight, layer.output_axis, 0).astype(np.int16)
+    matrix = rows.reshape(1, len(rows), -1)
+    return bool(pair_sums(matrix, partners(matrix, rows.shape[1])).max() <= LARGEST_PAIR)

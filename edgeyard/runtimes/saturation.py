@@ -1,0 +1,51 @@
+"""Keeping INT8 right on x86 CPUs without VNNI.
+
+There, both CPU runtimes add each two u8 × s8 products in 16 bits, which full 8-bit weights can
+overflow. A bundle says if its weights cannot. Any other gets slower, exact kernels on such a CPU.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from edgeyard.manifest import Manifest
+
+# What such a bundle has among its `target_facts`.
+CANNOT_SATURATE = {"weights": "cannot saturate"}
+_TEST_GRAPH = Path(__file__).with_name("saturation.onnx")
+# Parts of the names of the operators that multiply bytes.
+INTEGER_PRODUCTS = (
+    "QLinear",
+    "MatMulInteger",
+    "ConvInteger",
+    "QGemm",
+    "QAttention",
+    "DynamicQuantize",
+)
+
+
+def is_quantised_op(op_type: str) -> bool:
+    """Whether the operator makes or takes quantised tensors."""
+    return any(
+        word in op_type for word in (*INTEGER_PRODUCTS, "QuantizeLinear", "DequantizeLinear")
+    )
+
+
+def may_saturate(manifest: Manifest) -> bool:
+    """Whether nothing is known of the bundle's weights."""
+    return not CANNOT_SATURATE.items() <= manifest.target_facts.items()
+
+
+def exact_kernels_note(manifest: Manifest) -> str:
+    """What a back end adds to its description when it avoids the kernels that saturate."""
+    quantised = any(is_quantised_op(layer.op) for layer in manifest.layers)
+    return " with slower, exact INT8 (this CPU has no VNNI)" if quantised else ""
+
+
+def saturates(run: Callable[[Path, np.ndarray], np.ndarray]) -> bool:
+    """Whether a runtime's INT8 kernels saturate here. `run` gives a graph's output for its input.
+
+    The graph is one Q/DQ convolution that averages 16 channels, with weights of 127.
+    """
+    return bool(run(_TEST_GRAPH, np.full((1, 16, 2, 2), 255, np.float32)).min() < 250)
