@@ -5,6 +5,7 @@ import os
 import pickle
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,7 +14,9 @@ from edgeyard import InputError
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.tasks import frame_task
 from edgeyard.tasks.data_sets import files_of
+from edgeyard.tasks.horizon import horizon_mask, horizon_source
 from edgeyard.tasks.outputs import OutputFolder
+from edgeyard.tasks.radar import read_radar
 from edgeyard.tasks.samples import Extras, Samples, spread
 from edgeyard.tasks.scenes import COLOURS, OBSTACLE, Scene
 from edgeyard.tasks.segmentation import PALETTE
@@ -217,3 +220,170 @@ def test_masks_behind_a_listing_are_among_the_files_read(tmp_path, given):
     (tmp_path / "set/imu_mapping.txt").write_text('frames/1.png "..\\far\\away\\m 1.png"\n')
     (tmp_path / "set.yaml").write_text("image_dir: set/frames\nimu_dir: set/imu_mapping.txt\n")
     assert tmp_path / "far/away/m 1.png" in [path.resolve() for path in files_of(tmp_path / given)]
+
+
+def named(kind, *classes):
+    return frame_task(TaskSpec(kind=kind, frame=FRAME, classes=classes), Path)
+
+
+def categories(*names):
+    return [{"id": 7 + position, "name": name} for position, name in enumerate(names)]
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "expected"),
+    [
+        (["Buoy", "boat"], ["boat", "buoy"], [0, 1]),
+        ([" life_buoy", "SailBoat"], ["sail boat", "pier", "Life buoy"], [0, 2]),
+        (["buoy", "boat", "unused parent"], ["boat", "buoy"], [0, 1]),
+        (["buoy", "boat"], ["0", "1"], [1, 0]),
+    ],
+)
+def test_categories_match_whatever_the_case_and_spaces(tmp_path, names, classes, expected):
+    listing(tmp_path, categories=categories(*names))
+    assert truths(tmp_path, named("detection", *classes))[0]["classes"].tolist() == expected
+
+
+@pytest.mark.parametrize("names", [("ship", "boat"), ("marker", "ship")])
+def test_categories_never_match_named_classes_by_position(tmp_path, names):
+    listing(tmp_path, categories=categories(*names))
+    with pytest.raises(InputError, match=r"not the model's classes: .*ship"):
+        truths(tmp_path, DETECTING)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"bbox": [0, 0, 1, 1]}, "no category_id"), ({"bbox": [3, 0, -1, 1]}, "greater than")],
+)
+def test_an_object_needs_a_category_and_a_size(tmp_path, fields, message):
+    listing(tmp_path, annotations=[{"id": 1, "image_id": 7, **fields}])
+    with pytest.raises(InputError, match=message):
+        truths(tmp_path, DETECTING)
+
+
+@pytest.mark.parametrize(
+    ("classes", "text", "label"),
+    [
+        (("buoy", "sail boat"), "Sail_Boat", 1),
+        (("a", "A"), "A", 1),
+        (("1", "2"), "1.0", 0),
+        (("1", "2"), "0", None),
+        (("a", "b"), "-1", None),
+        (("crane", "Crane"), "CRANE", None),
+    ],
+)
+def test_labels_match_one_class_or_none(tmp_path, classes, text, label):
+    frames(tmp_path, "1.png")
+    (tmp_path / "labels.csv").write_text(f"File Name,label\n1.png,{text}\n")
+    if label is None:
+        with pytest.raises(InputError, match="not one of"):
+            truths(tmp_path, named("classification", *classes))
+    else:
+        assert truths(tmp_path, named("classification", *classes)) == [{"label": label}]
+
+
+@pytest.mark.parametrize("ids", [np.uint16(IDS) + 256, np.float32(IDS) / 2, np.int32(IDS) - 1])
+def test_mask_values_that_a_byte_would_change_are_refused(tmp_path, ids):
+    frames(tmp_path / "images", "1.jpg")
+    save(tmp_path / "masks/1.tif", ids)
+    with pytest.raises(InputError, match="not all of them class ids"):
+        truths(tmp_path, named("segmentation", *map(str, range(200))))
+
+
+def test_masks_in_16_bit_colour_or_with_a_reordered_palette_keep_their_ids(tmp_path):
+    frames(tmp_path / "images", "1.jpg", "2.jpg")
+    optimised = Image.fromarray(2 - IDS)
+    optimised.putpalette([2, 2, 2, 1, 1, 1, 0, 0, 0])
+    save(tmp_path / "masks/1.png", optimised)
+    cv2.imwrite(str(tmp_path / "masks/2.png"), np.dstack([np.uint16(IDS)] * 3))
+    assert [truth["mask"].tolist() for truth in truths(tmp_path, SEGMENTING)] == [IDS.tolist()] * 2
+
+
+@pytest.mark.parametrize("form", [Image.fromarray, with_palette])
+def test_a_mask_is_turned_upright_as_its_frame_is(tmp_path, form):
+    frames(tmp_path / "images", "1.jpg")
+    exif, sideways = Image.Exif(), form(np.rot90(IDS))
+    exif[0x0112] = 6
+    save(tmp_path / "masks/1.png", sideways)
+    with pytest.raises(InputError, match="Turn the mask"):
+        truths(tmp_path, SEGMENTING)
+    sideways.save(tmp_path / "masks/1.png", exif=exif)
+    assert truths(tmp_path, SEGMENTING)[0]["mask"].tolist() == IDS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("roll", "pitch"), [(0, 0), (60, 0), (-89, 5), (100, 0), (0, 60), (0, -60)]
+)
+def test_a_horizon_may_be_sharply_rolled_or_out_of_view(tmp_path, roll, pitch):
+    mask = horizon_mask((48, 64), roll, pitch, (60, 60, 32, 24))
+    save(tmp_path / "1.png", mask)
+    assert np.array_equal(horizon_source(tmp_path, None)("1", (48, 64)), mask)
+
+
+BELOW = horizon_mask((48, 64), 10, 5, (60, 60, 32, 24)) * 255
+
+
+@pytest.mark.parametrize("given", [".", "1.png", "imu_mapping.txt"])
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (255 - BELOW, "upside down"),
+        (np.dstack([BELOW * 0, BELOW]), "transparent"),
+        (BELOW.T, "Turn the mask"),
+    ],
+)
+def test_horizon_masks_that_would_mislead_are_refused(tmp_path, given, mask, message):
+    save(tmp_path / "1.png", mask)
+    (tmp_path / "imu_mapping.txt").write_text("frames/1.jpg 1.png\n")
+    with pytest.raises(InputError, match=message):
+        horizon_source(tmp_path / given, None)("1", (48, 64))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("1.png", "line 1 is not"), ("1.png a\n1.png b", "second mask"), ("1.png a", "not exist")],
+)
+def test_unclear_lines_in_a_horizon_listing_are_refused(tmp_path, text, message):
+    (tmp_path / "imu_mapping.txt").write_text(text)
+    with pytest.raises(InputError, match=message):
+        horizon_source(tmp_path / "imu_mapping.txt", None)("1", (3, 4))
+
+
+@pytest.fixture
+def with_radar(tokenizer):  # noqa: F811
+    spec = TaskSpec(kind="grounding", frame=FRAME, tokens=50, radar=True)
+    return frame_task(spec, lambda _: tokenizer)
+
+
+def radar_ranges(folder, with_radar, column, *names):
+    frames(folder, "001.png", "002.png", "003.png")
+    rows = [f"{name},1,1,{metres},0,9" for metres, name in enumerate(names)]
+    (folder / "all.csv").write_text("\n".join([f"{column},u,v,range,doppler,power", *rows]))
+    samples = Samples(folder, with_radar, Extras(radar=folder / "all.csv", prompt="x"))
+    return [inputs["radar"][:, 2].tolist() for _, inputs in samples]
+
+
+@pytest.mark.parametrize("column", ["frame", "Frame ID", "filename"])
+def test_one_radar_table_is_split_by_frame(tmp_path, with_radar, caplog, column):
+    assert radar_ranges(tmp_path, with_radar, column, "1", "003.png", "1.0") == [[0, 2], [], [1]]
+    assert "no returns for 1 of 3 frames" in caplog.text
+    with pytest.raises(InputError, match="returns of 2 frames"):
+        read_radar(tmp_path / "all.csv")
+
+
+@pytest.mark.parametrize(
+    ("names", "message"), [(("a", "b"), "is for the frames a, b"), (("1", ""), "names no frame")]
+)
+def test_radar_for_other_frames_is_refused(tmp_path, with_radar, names, message):
+    with pytest.raises(InputError, match=message):
+        radar_ranges(tmp_path, with_radar, "frame", *names)
+
+
+def test_frames_that_are_left_out_are_named(tmp_path, caplog):
+    frames(tmp_path, *(f"{n}.png" for n in range(9)))
+    (tmp_path / "frames").mkdir()
+    assert Samples(tmp_path, CLASSIFYING).count == 9 and not caplog.text
+    frames(tmp_path / "frames", "a.png")
+    (tmp_path / "frames/b.heic").touch()
+    assert Samples(tmp_path, CLASSIFYING).count == 1
+    assert "skipping 10 other files: 0.png" in caplog.text

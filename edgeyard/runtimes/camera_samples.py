@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from edgeyard.errors import InputError
 from edgeyard.tasks.base import Sample, Task
-from edgeyard.tasks.samples import Extras, Samples, companions_for, require_taken
+from edgeyard.tasks.samples import Extras, Samples, companions_for, frame_name, require_taken
 
 
 class CameraSamples(Samples):
@@ -16,6 +17,8 @@ class CameraSamples(Samples):
 
     def __init__(self, task: Task, extras: Extras, count: int | None) -> None:
         require_taken(task, extras)
+        if extras.bit_depth:
+            raise InputError("The camera gives 8 bits. Leave out --bit-depth.")
         self.frames: Iterable[np.ndarray] = ()
         self.count, self.video_fps = count or 0, None
         # No folder lies beside a camera, so each further input must be given.
@@ -27,5 +30,5 @@ class CameraSamples(Samples):
 
     def read(self, indices: Iterable[int] | None = None, truth: bool = False) -> Iterator[Sample]:
         for index, frame in enumerate(itertools.islice(self.frames, self.count or None)):
-            name = f"{index:06d}"
+            name = frame_name(index)
             yield Sample(name, self._with_companions(name, frame))

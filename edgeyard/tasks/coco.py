@@ -2,19 +2,22 @@
 
 import pickle
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from pycocotools import mask as run_lengths
-from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 
 from edgeyard.errors import InputError, gist, some
 from edgeyard.manifest import TaskSpec
+from edgeyard.tasks.class_names import ClassNames
 from edgeyard.tasks.data_sets import frames_in
 
 Id = int | str
+_Length = Annotated[FiniteFloat, Field(ge=0)]
 
 
 class _Image(BaseModel):
@@ -27,8 +30,8 @@ class _Image(BaseModel):
 class _Object(BaseModel):
     id: Id
     image_id: Id
-    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
-    category_id: int = 0
+    bbox: tuple[FiniteFloat, FiniteFloat, _Length, _Length]
+    category_id: int | None = None
     segmentation: Any = None
     iscrowd: bool = False
 
@@ -139,8 +142,12 @@ def read_entries(path: Path, spec: TaskSpec, split: str | None) -> list[Entry]:
     return sorted(kept, key=lambda entry: entry.file)
 
 
-def _file(folder: Path, image: _Image) -> Path:
-    return folder / PureWindowsPath(image.file_name).name  # splits at either slash
+def _files(path: Path, folder: Path, images: dict[Id, _Image]) -> dict[Id, Path]:
+    # A Windows path splits at either slash.
+    files = {key: folder / PureWindowsPath(image.file_name).name for key, image in images.items()}
+    if len({file.stem for file in files.values()}) < len(files):
+        raise InputError(f"{path} lists two images of one name. Give each file its own.")
+    return files
 
 
 def _by_id(path: Path, records: list[Any]) -> dict[Id, Any]:
@@ -150,38 +157,49 @@ def _by_id(path: Path, records: list[Any]) -> dict[Id, Any]:
     return indexed
 
 
-def _detected(path: Path, listing: _Listing, folder: Path, spec: TaskSpec) -> list[Entry]:
-    categories = sorted(listing.categories, key=lambda category: category.id)
-    if all(category.name in spec.classes for category in categories):
-        index = {category.id: spec.classes.index(category.name) for category in categories}
-    elif len(categories) == len(spec.classes):
-        index = {category.id: position for position, category in enumerate(categories)}
-    else:
+def _class_indices(path: Path, listing: _Listing, names: Sequence[str]) -> dict[Id | None, int]:
+    """The model's class for each category's id."""
+    categories, classes = _by_id(path, listing.categories), ClassNames(names)
+    found = {key: classes.by_name(category.name) for key, category in categories.items()}
+    index: dict[Id | None, int] = {key: n for key, n in found.items() if n is not None}
+    unmatched = found.keys() - index.keys()
+    if len(set(index.values())) == len(names):  # some tools add a parent, which no object has
+        unmatched &= {each.category_id for each in listing.annotations}
+    if unmatched and classes.are_unnamed and len(categories) == len(names):
+        index = {key: position for position, key in enumerate(sorted(categories))}
+    elif unmatched:
         raise InputError(
-            f"{path} has the categories {some(c.name for c in categories)}, and the model "
-            f"{some(spec.classes)}. Export it with those names in --classes."
+            f"{path} has categories that are not the model's classes: "
+            f"{some(categories[key].name for key in sorted(unmatched))}. The model has "
+            f"{some(names)}. Rename them, or export it with those names in --classes."
         )
+    if len(index) == 1:  # an object then need not name its category
+        index[None] = next(iter(index.values()))
+    elif any(each.category_id is None for each in listing.annotations):
+        raise InputError(f"{path} has an annotation with no category_id. Give each one.")
+    return index
+
+
+def _detected(path: Path, listing: _Listing, folder: Path, spec: TaskSpec) -> list[Entry]:
+    index = _class_indices(path, listing, spec.classes)
     images, objects = _by_id(path, listing.images), defaultdict(list)
     for each in listing.annotations:
         objects[images[each.image_id].id].append(each)
-    files = {key: _file(folder, image) for key, image in images.items()}
-    if len(set(files.values())) < len(files):
-        raise InputError(f"{path} lists two images of one name. Give each file its own.")
     return [
         Entry(file.stem, file, images[key], found, [index[each.category_id] for each in found])
-        for key, file in files.items()
+        for key, file in _files(path, folder, images).items()
         for found in [objects[key]]
     ]
 
 
 def _prompted(path: Path, listing: _Listing, folder: Path, spec: TaskSpec) -> list[Entry]:
     images, objects = _by_id(path, listing.images), _by_id(path, listing.annotations)
-    entries = []
+    entries, files = [], _files(path, folder, images)
     for number, prompt in enumerate(listing.prompts or _refcoco_prompts(path)):
         image, meant = images[prompt.image_id], [objects[key] for key in prompt.annotation_ids]
         if not prompt.text.strip() or any(each.image_id != image.id for each in meant):
             raise InputError(f"{path}: prompt {number} is empty, or names another image's object.")
-        file = _file(folder, image)
+        file = files[image.id]
         name, classes = f"{file.stem}_{number}", [0] * len(meant)
         entries.append(Entry(name, file, image, meant, classes, prompt.text, prompt.split))
     return entries

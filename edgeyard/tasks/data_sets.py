@@ -1,5 +1,8 @@
 """Where a data set keeps its parts: by custom, or by the YAML file of WaSR's authors."""
 
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +19,7 @@ FRAME_FOLDERS = ("images", "image", "frames", "train2014")
 # It tells a run's own masks from labels.
 _RUN_RECORD = "run.json"
 _PARTS = ("masks", "imus", "radar", "labels.csv", MODS_LISTING, _RUN_RECORD)
+_UNREAD_PICTURES = (".avif", ".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl")
 _KEYS = ("image_dir", "mask_dir", "imu_dir", "image_list")
 
 
@@ -65,7 +69,33 @@ def beside(path: Path, name: str) -> Path | None:
 
 def frames_in(folder: Path) -> Path:
     """The folder that holds a data set's frames."""
-    return next(filter(Path.is_dir, (folder / name for name in FRAME_FOLDERS)), folder)
+    inner = (folder / name for name in FRAME_FOLDERS)
+    return next((each for each in inner if each.is_dir() and any(each.iterdir())), folder)
+
+
+def warn_of_skipped(
+    root: Path,
+    folder: Path,
+    taken: Mapping[str, Path],
+    suffixes: Collection[str],
+    given: Iterable[Path | None],
+) -> None:
+    """Name the files of a data set that look like frames, and are neither taken nor `given`."""
+    used = {path.absolute() for path in (*taken.values(), *given) if path}
+    skipped = [
+        path.relative_to(root)
+        for place in filter(Path.is_dir, (root, *(root / name for name in FRAME_FOLDERS)))
+        for path in sorted(place.iterdir())
+        if path.suffix.lower() in (*suffixes, *_UNREAD_PICTURES)
+        and not path.name.startswith(".")
+        and path.absolute() not in used
+        and not (place == folder and path.stem in taken)
+    ]
+    if skipped and taken:
+        logging.getLogger("edgeyard").warning(
+            f"Reading the {len(taken)} samples in {folder}, and skipping {len(skipped)} other "
+            f"files: {some(skipped)}. To use those, put them there in the same format."
+        )
 
 
 def files_of(path: Path) -> list[Path]:
@@ -94,7 +124,14 @@ def files_of(path: Path) -> list[Path]:
 
 def _listed(listing: Path, frames: dict[str, Path]) -> dict[str, Path]:
     lines = [line.strip() for line in read_text(listing).splitlines()]
-    names = [line if line in frames else Path(line).stem for line in lines if line]
+    keys = Counter(map(images.frame_key, frames))
+    by_key = {key: name for name in frames if keys[key := images.frame_key(name)] == 1}
+
+    def frame_of(line: str) -> str:
+        spelled = (name for name in (line, images.without_suffix(line)) if name in frames)
+        return next(spelled, None) or by_key.get(images.frame_key(line), line)
+
+    names = [frame_of(line) for line in lines if line in frames or line[:1] not in ("", "#")]
     if missing := [name for name in names if name not in frames]:
         raise InputError(f"{listing} lists frames that image_dir lacks: {some(missing)}. Add them.")
     return {name: frames[name] for name in names}

@@ -1,5 +1,6 @@
 """Fitting a frame to a model's size, and mapping the answer back."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,10 @@ _OPENCV = {
     "linear": cv2.INTER_LINEAR,
     "area": cv2.INTER_AREA,
 }
+# A resized frame of more than this many crops is cut down first.
+_MOST_CROPPED = 16
+# In pixels, for the widest filter.
+_FILTER_REACH = 3
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ def placement(shape: tuple[int, ...], spec: FrameSpec) -> Placement:
 def fit(frame: np.ndarray, spec: FrameSpec, interpolation: str = "", fill: int = 0) -> np.ndarray:
     """A frame or a mask at the model's size. A letterbox's bars hold `fill`."""
     place = placement(frame.shape, spec)
+    if place.height * place.width > _MOST_CROPPED * spec.size[0] * spec.size[1]:
+        frame, place = _near_the_crop(frame, place, spec.size)
     resized = _resize(frame, place, interpolation or spec.interpolation)
     if (place.height, place.width) == spec.size:
         return resized
@@ -60,6 +67,24 @@ def fit(frame: np.ndarray, spec: FrameSpec, interpolation: str = "", fill: int =
     top, left = max(0, place.top), max(0, place.left)
     bottom, right = spec.size[0] - top - kept.shape[0], spec.size[1] - left - kept.shape[1]
     return cv2.copyMakeBorder(kept, top, bottom, left, right, cv2.BORDER_CONSTANT, None, [fill] * 3)
+
+
+def _near_the_crop(
+    frame: np.ndarray, place: Placement, size: tuple[int, int]
+) -> tuple[np.ndarray, Placement]:
+    """The part of a long thin frame that the crop shows. Resized whole, it could fill memory."""
+
+    def along(have: int, resized: int, corner: int, want: int) -> tuple[slice, int, int]:
+        scale = resized / have
+        reach = _FILTER_REACH / min(scale, 1)
+        first = max(0, int(-corner / scale - reach))
+        last = min(have, math.ceil((want - corner) / scale + reach))
+        start = round(first * scale)
+        return slice(first, last), round(last * scale) - start, corner + start
+
+    rows, height, top = along(frame.shape[0], place.height, place.top, size[0])
+    columns, width, left = along(frame.shape[1], place.width, place.left, size[1])
+    return frame[rows, columns], Placement(height, width, top, left)
 
 
 def _resize(frame: np.ndarray, place: Placement, interpolation: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from edgeyard.errors import InputError
 from edgeyard.tasks import images
-from edgeyard.tasks.tables import Row, read_table, read_text
+from edgeyard.tasks.tables import FRAME_ALIASES, Row, read_table, read_text
 
 # Each line of it pairs a frame with its horizon mask.
 MODS_LISTING = "imu_mapping.txt"
@@ -42,10 +42,32 @@ def horizon_source(path: Path, intrinsics: Sequence[float] | None) -> images.Com
     if not path.exists():
         raise InputError(f"{path} does not exist. Give --horizon a folder, a mask or a CSV file.")
     if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
-        return images.by_frame(path, images.SUFFIXES, images.read_mask, "horizon mask")
+        return _as_frames(images.by_frame(path, images.SUFFIXES, _read_mask, "horizon mask"))
     if path.name == MODS_LISTING:
-        return _from_listing(path)
+        return _as_frames(_from_listing(path))
     return _from_attitudes(path, intrinsics)
+
+
+def _read_mask(path: Path) -> np.ndarray:
+    mask = images.read_mask(path)
+    # No column is this way up until the camera rolls past 90 degrees.
+    if (mask[0] > mask[-1]).mean() > 0.5:
+        raise InputError(
+            f"{path} is upside down: it marks the top of the frame and not the bottom. Save "
+            "horizon masks as 0 above the horizon, and 1 or 255 below it."
+        )
+    return mask
+
+
+def _as_frames(read: images.Companion) -> images.Companion:
+    """Masks are stretched to any size, which would hide one that lies on its side."""
+
+    def checked(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        mask = read(name, shape)
+        images.require_same_way_up(mask, shape, f"The horizon mask for '{name}'")
+        return mask
+
+    return checked
 
 
 def listed_masks(path: Path) -> dict[str, Path]:
@@ -74,14 +96,13 @@ def _from_listing(path: Path) -> images.Companion:
             raise InputError(f"{path} has no line for frame '{name}'. Add one.")
         if not mask.is_file():
             raise InputError(f"{path} names {mask}, which does not exist. Correct the path.")
-        return images.read_mask(mask)
+        return _read_mask(mask)
 
     return read
 
 
 def _from_attitudes(path: Path, intrinsics: Sequence[float] | None) -> images.Companion:
-    aliases = dict.fromkeys(("file", "filename", "image", "name"), "frame")
-    aliases |= {"roll_deg": "roll", "pitch_deg": "pitch"}
+    aliases = FRAME_ALIASES | {"name": "frame", "roll_deg": "roll", "pitch_deg": "pitch"}
     rows: dict[str, Row] = {}
     for row in read_table(path, ("frame", "roll", "pitch"), aliases):
         if rows.setdefault(images.frame_key(row.cells["frame"]), row) is not row:

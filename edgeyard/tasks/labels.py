@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from edgeyard.errors import InputError, some
 from edgeyard.manifest import TaskSpec
 from edgeyard.tasks import images
+from edgeyard.tasks.class_names import ClassNames
 from edgeyard.tasks.images import Companion
 from edgeyard.tasks.outputs import is_from_a_run
 from edgeyard.tasks.segmentation import IGNORED, PALETTE
-from edgeyard.tasks.tables import read_table
+from edgeyard.tasks.tables import FRAME_ALIASES, read_table
 
 _TABLE = "labels.csv"
 _MASTR_CLASSES, _MASTR_IGNORED = 3, 4
@@ -36,6 +36,7 @@ def _masks(folder: Path, classes: int) -> Companion:
         if path is None:
             raise InputError(f"{folder} has no mask for '{name}'. Add {name}.png.")
         mask = _class_ids(path, classes)
+        images.require_same_way_up(mask, shape, str(path))
         if mask.shape != shape[:2]:
             raise InputError(
                 f"{path} is {mask.shape[0]}x{mask.shape[1]}, and its frame {shape[0]}x{shape[1]}. "
@@ -47,11 +48,15 @@ def _masks(folder: Path, classes: int) -> Companion:
 
 
 def _class_ids(path: Path, classes: int) -> np.ndarray:
-    try:
-        with Image.open(path) as image:  # OpenCV would turn a palette's indices into colours
-            ids = np.array(image.convert("RGB") if len(image.getbands()) > 1 else image, np.int32)
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} is not a whole image. Copy it again.") from error
+    values, palette = images.read_ids(path)
+    if palette is not None:
+        values = _through_palette(values, palette, classes)
+    if values.dtype != np.uint8 and not np.isin(values, range(IGNORED + 1)).all():
+        raise InputError(
+            f"{path} holds values from {values.min():g} to {values.max():g}, not all of them "
+            "class ids. Save each class's index, below 255, and 255 to ignore."
+        )
+    ids = values.astype(np.int16)
     if ids.ndim == 3:
         colours, ids = ids, np.where((ids == ids[..., :1]).all(2), ids[..., 0], -1)
         if ids.min() < 0:
@@ -71,18 +76,27 @@ def _class_ids(path: Path, classes: int) -> np.ndarray:
     return ids.astype(np.uint8)
 
 
+def _through_palette(indices: np.ndarray, palette: np.ndarray, classes: int) -> np.ndarray:
+    """The indices, unless an optimiser has made a palette of what were ids as grey levels."""
+    greys = palette[:, 0]
+    are_ids = (palette == greys[:, None]).all() and ((greys < classes) | (greys == IGNORED)).all()
+    # Black and white alone are how a mask of two classes is usually shown.
+    if are_ids and not np.isin(greys, (0, IGNORED)).all():
+        return greys.astype(np.uint8).take(indices, mode="clip")
+    return indices
+
+
 def _classes(table: Path, names: tuple[str, ...]) -> Companion:
-    aliases = dict.fromkeys(("filename", "frame", "image", "name"), "file") | {"class": "label"}
+    aliases = dict.fromkeys((*FRAME_ALIASES, "name"), "file") | {"class": "label"}
     labels: dict[str, int] = {}
-    indices = {str(index): index for index in range(len(names))}
-    indices |= {name: index for index, name in enumerate(names) if names.count(name) == 1}
+    classes = ClassNames(names)
     for row in read_table(table, ("file", "label"), aliases):
         text = row.cells["label"]
-        label = indices.get(text, indices.get(text.removesuffix(f"{row.decimal_mark}0")))
+        label = classes.by_name_or_index(text)
         if label is None:
             raise InputError(
                 f"{table}, line {row.line}: '{text}' is not one of the model's {len(names)} "
-                "classes. Write a class's name, or its index from 0."
+                f"classes ({some(names)}). Write one class's name, or its index from 0."
             )
         if labels.setdefault(images.frame_key(row.cells["file"]), label) != label:
             raise InputError(f"{table}, line {row.line} gives a frame a second label. Keep one.")

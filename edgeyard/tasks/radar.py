@@ -1,18 +1,23 @@
 """Radar returns: from a CSV file, an array of points or a map, to the model's input."""
 
+import functools
+import logging
 import os
+from collections import defaultdict
+from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from edgeyard.errors import InputError, gist
+from edgeyard.errors import InputError, gist, some
 from edgeyard.manifest import FrameSpec
-from edgeyard.tasks import frames
-from edgeyard.tasks.tables import read_table
+from edgeyard.tasks import frames, images
+from edgeyard.tasks.tables import FRAME_ALIASES, read_table
 
 COLUMNS = ("u", "v", "range", "doppler", "power")
 SUFFIXES = (".csv", ".npy")
+_NO_RETURNS = np.zeros((0, len(COLUMNS)))
 
 
 def read_radar(path: Path) -> np.ndarray:
@@ -22,8 +27,48 @@ def read_radar(path: Path) -> np.ndarray:
             return np.load(path)
         except (ValueError, EOFError) as error:
             raise InputError(f"{path} is not an array ({gist(error)}). Save it again.") from error
-    rows = read_table(path, COLUMNS, aliases={"rcs": "power"})
-    return np.array([[row.number(name) for name in COLUMNS] for row in rows]).reshape(-1, 5)
+    points, *others = _read_by_frame(path).values()
+    if others:
+        raise InputError(f"{path} holds the returns of {len(others) + 1} frames. Give one frame's.")
+    return points
+
+
+def radar_source(path: Path, names: Iterable[str] | None) -> images.Companion:
+    """A folder of files named as the frames, a CSV with a frame column, or one file for all."""
+    if path.is_dir() or path.suffix.lower() == ".npy":
+        return images.by_frame(path, SUFFIXES, read_radar, "radar")
+    returns = _read_by_frame(path)
+    if None in returns:
+        return lambda name, shape: returns[None]
+    if names is not None:
+        _check_coverage(path, returns.keys(), {images.frame_key(name) for name in names})
+    return lambda name, shape: returns.get(images.frame_key(name), _NO_RETURNS)
+
+
+def _read_by_frame(path: Path) -> dict[str | None, np.ndarray]:
+    """A table's points for each frame, or under None if it names no frames."""
+    values: dict[str | None, list[float]] = defaultdict(list)
+    key_of = functools.cache(images.frame_key)
+    for row in read_table(path, COLUMNS, FRAME_ALIASES | {"rcs": "power"}):
+        frame = row.cells.get("frame")
+        if frame == "":
+            raise InputError(f"{path}, line {row.line} names no frame. Fill in every row's.")
+        values[frame and key_of(frame)].extend(row.number(name) for name in COLUMNS)
+    points = {key: np.array(flat).reshape(-1, len(COLUMNS)) for key, flat in values.items()}
+    return points or {None: _NO_RETURNS}
+
+
+def _check_coverage(path: Path, listed: Set[str | None], keys: set[str]) -> None:
+    """A frame can have no returns, but a table that names frames another way must not pass."""
+    if keys.isdisjoint(listed):
+        raise InputError(
+            f"{path} is for the frames {some(listed)}, and these are {some(sorted(keys))}. Name "
+            "each by its file, or by its number from 0 in a video."
+        )
+    if without := sorted(keys - listed):
+        logging.getLogger("edgeyard").warning(
+            f"{path} has no returns for {len(without)} of {len(keys)} frames: {some(without)}."
+        )
 
 
 def points_in_view(radar: Any, shape: tuple[int, ...]) -> np.ndarray:
@@ -52,7 +97,7 @@ def radar_map(radar: Any, shape: tuple[int, ...], spec: FrameSpec) -> np.ndarray
 def _points(radar: Any, shape: tuple[int, ...]) -> np.ndarray:
     array = np.asarray(radar)
     if array.size == 0:
-        return np.zeros((0, len(COLUMNS)))
+        return _NO_RETURNS
     if array.dtype.kind in "fiu" and array.shape[1:] == (len(COLUMNS),):
         return array.astype(np.float64)
     if array.dtype.kind not in "fiu" or array.ndim != 3 or 3 not in array.shape[::2]:

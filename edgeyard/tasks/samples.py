@@ -1,6 +1,6 @@
 """Reading a file, a folder, a video or a data set as samples for a task."""
 
-import itertools
+import os
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,19 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from edgeyard.errors import InputError, gist
-from edgeyard.tasks import coco, data_sets, images, labels, radar
+from edgeyard.tasks import coco, data_sets, images, labels, radar, video
 from edgeyard.tasks.base import FrameTask, Sample, Task
+from edgeyard.tasks.bit_depth import BitDepth
 from edgeyard.tasks.data_sets import beside
 from edgeyard.tasks.horizon import MODS_LISTING, horizon_source
 from edgeyard.tasks.images import Companion
 from edgeyard.tasks.synthetic import Purpose, SyntheticSamples
 
 _ARRAYS = (".npy", ".npz")
-_VIDEOS = (".avi", ".h264", ".h265", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm")
+_SURVEYED_FOR_DEPTH = 64
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,10 @@ class Samples:
     ) -> None:
         self._path, self._task, extras = path, task, extras or Extras()
         self._spec = task.spec if isinstance(task, FrameTask) else None
-        self.description = path.absolute().name
+        self.description = os.fsencode(path.absolute().name).decode(errors="replace")
         self.video_fps: float | None = None
+        self._video: video.Video | None = None
+        self._depth = BitDepth(extras.bit_depth, self._survey_levels)
         self._files: list[tuple[str, Path]] = []
         self._masks: Path | None = None
         self._annotated: list[coco.Entry] = []
@@ -80,15 +82,14 @@ class Samples:
             raise InputError(f"The arrays in {path} hold every input. Give none beside them.")
         own = {"image", "prompt"} if self._annotated else {"image"}
         wanted = () if stored_whole else [name for name in task.input_names if name not in own]
-        self._companions = companions_for(path, wanted, extras)
+        names = [file.stem for _, file in self._files] or map(frame_name, range(self.count))
+        self._companions = companions_for(path, wanted, extras, names)
 
     def _index(self, extras: Extras) -> Extras:
         path, spec = self._path, self._spec
-        if spec and path.suffix.lower() in _VIDEOS:
-            video = cv2.VideoCapture(str(path.resolve()))
-            self.count = max(0, int(video.get(cv2.CAP_PROP_FRAME_COUNT)))
-            self.video_fps = video.get(cv2.CAP_PROP_FPS) or 25.0
-            video.release()
+        if spec and path.suffix.lower() in video.SUFFIXES and not path.is_dir():
+            self._video = video.Video(path)
+            self.count, self.video_fps = self._video.count, self._video.fps
             return extras
         if spec and path.suffix.lower() in data_sets.SUFFIXES:
             data_set = data_sets.read_data_set(path)
@@ -100,7 +101,8 @@ class Samples:
             self._annotated = coco.read_entries(listing, spec, extras.split)
             self._files = [(entry.name, entry.file) for entry in self._annotated]
         else:
-            self._files = [*_find(path, (*images.SUFFIXES, *_ARRAYS) if spec else _ARRAYS).items()]
+            suffixes = (*images.SUFFIXES, *_ARRAYS) if spec else _ARRAYS
+            self._files = [*_find(path, suffixes, (extras.horizon, extras.radar)).items()]
             self._masks = beside(path, "masks")
         self.count = len(self._files)
         return extras
@@ -136,12 +138,10 @@ class Samples:
 
     def read(self, indices: Iterable[int] | None = None, truth: bool = False) -> Iterator[Sample]:
         """Those samples, or all. A video gives them in its own order."""
-        if self.video_fps is not None:
-            wanted = None if indices is None else set(indices)
-            stop = None if wanted is None else max(wanted, default=-1) + 1
-            for index, (name, frame) in enumerate(itertools.islice(self._video_frames(), stop)):
-                if wanted is None or index in wanted:
-                    yield Sample(name, self._with_companions(name, frame))
+        if self._video:
+            for index, levels in self._video.frames(None if indices is None else set(indices)):
+                name, frame = frame_name(index), self._depth.to_uint8(levels, self._path)
+                yield Sample(name, self._with_companions(name, frame))
             return
         for index in range(self.count) if indices is None else indices:
             yield self._synthetic[index] if self._synthetic else self._from_file(index, truth)
@@ -151,7 +151,7 @@ class Samples:
         if _is_array(path):
             inputs = self._read_arrays(path)
         else:
-            inputs = self._with_companions(path.stem, images.read_frame(path))
+            inputs = self._with_companions(path.stem, images.read_frame(path, self._depth))
         if self._annotated:
             entry = self._annotated[index]
             inputs |= {"prompt": entry.prompt} if entry.prompt else {}
@@ -164,18 +164,11 @@ class Samples:
         further = {key: read(name, frame.shape) for key, read in self._companions.items()}
         return {"image": frame, **further}
 
-    def _video_frames(self) -> Iterator[tuple[str, np.ndarray]]:
-        video = cv2.VideoCapture(str(self._path.resolve()))
-        try:
-            for index in itertools.count():
-                decoded, frame = video.read()
-                if not decoded and index == 0:
-                    raise InputError(f"{self._path} has no readable frames. Convert it to MP4.")
-                if not decoded:
-                    return
-                yield f"{index:06d}", cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
-        finally:
-            video.release()
+    def _survey_levels(self) -> Iterator[np.ndarray]:
+        indices = spread(range(self.count), _SURVEYED_FOR_DEPTH)
+        if self._video:
+            return (levels for _, levels in self._video.frames(set(indices)))
+        return (images.read_levels(self._files[index][1])[0] for index in indices)
 
     def _read_arrays(self, path: Path) -> dict[str, Any]:
         names = self._task.input_names
@@ -192,6 +185,11 @@ class Samples:
         return sample
 
 
+def frame_name(index: int) -> str:
+    """The name of a video's or a camera's frame."""
+    return f"{index:06d}"
+
+
 def spread(indices: Sequence[int], most: int) -> Sequence[int]:
     """Up to `most` of them, at even steps through all."""
     if len(indices) <= most:
@@ -203,13 +201,15 @@ def _is_array(path: Path) -> bool:
     return path.suffix.lower() in _ARRAYS
 
 
-def _find(path: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
+def _find(path: Path, suffixes: tuple[str, ...], given: Iterable[Path | None]) -> dict[str, Path]:
     if path.is_file():
         files = {path.stem: path} if path.suffix.lower() in suffixes else {}
     else:
-        files = images.files_by_name(data_sets.frames_in(path), suffixes)
+        folder = data_sets.frames_in(path)
+        files = images.files_by_name(folder, suffixes)
         # Arrays beside frames are labels or notes, not samples.
         files = {name: file for name, file in files.items() if not _is_array(file)} or files
+        data_sets.warn_of_skipped(path, folder, files, suffixes, given)
     if not files:
         kinds = "an image, a folder of images or a video"
         if suffixes == _ARRAYS:
@@ -224,7 +224,10 @@ def require_taken(task: Task, extras: Extras) -> None:
             raise InputError(f"This model takes no {option}. Leave out --{option}.")
 
 
-def companions_for(path: Path, wanted: Sequence[str], extras: Extras) -> dict[str, Companion]:
+def companions_for(
+    path: Path, wanted: Sequence[str], extras: Extras, names: Iterable[str] | None = None
+) -> dict[str, Companion]:
+    """A reader for each wanted input. `names` are the frames', where they are known."""
     companions: dict[str, Companion] = {}
     if "imu" in wanted:
         horizon = extras.horizon or beside(path, MODS_LISTING) or beside(path, "imus")
@@ -241,7 +244,7 @@ def companions_for(path: Path, wanted: Sequence[str], extras: Extras) -> dict[st
                 "This model needs radar for each frame. Give --radar a CSV file or a folder of "
                 "them, or keep them in radar/ beside image/."
             )
-        companions["radar"] = images.by_frame(returns, radar.SUFFIXES, radar.read_radar, "radar")
+        companions["radar"] = radar.radar_source(returns, names)
     if "prompt" in wanted:
         if extras.prompt is None:
             raise InputError(

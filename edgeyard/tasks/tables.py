@@ -4,12 +4,19 @@ import csv
 import io
 import math
 import re
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from edgeyard.errors import InputError, gist, some
 
+_FRAME_COLUMNS = ("file", "file_name", "filename", "frame", "image")
+_NUMBERED = [
+    f"{of}_{n}" for of in ("frame", "image") for n in ("id", "idx", "index", "no", "number")
+]
+# The names that tables give to the column that says which frame a row is for.
+FRAME_ALIASES = dict.fromkeys((*_FRAME_COLUMNS, *_NUMBERED), "frame")
 # A spreadsheet's summary row holds numbers, and is no measurement.
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|average|mean", re.IGNORECASE)
 
@@ -34,6 +41,13 @@ class Row:
         return value
 
 
+def name_key(name: str) -> str:
+    """One spelling for a name, whatever its case and whatever parts its words."""
+    return re.sub(
+        r"(?<=\w)[\s_-]+(?=\w)", "", unicodedata.normalize("NFKC", name).strip()
+    ).casefold()
+
+
 def read_text(path: Path) -> str:
     """A user's text file, which must be UTF-8."""
     try:
@@ -44,7 +58,7 @@ def read_text(path: Path) -> str:
 
 def read_table(
     path: Path, required: Sequence[str], aliases: Mapping[str, str] | None = None
-) -> list[Row]:
+) -> Iterator[Row]:
     """The rows below the first line that names every required column, in any case and order."""
     text = read_text(path)
     try:
@@ -54,25 +68,29 @@ def read_table(
             if header := next((names for names in headers if set(required) <= set(names)), None):
                 # Spreadsheets turn to semicolons where the comma is the decimal mark.
                 mark = "," if delimiter == ";" and not re.search(r"\d\.\d", text) else "."
-                return _rows(path, header, [(reader.line_num, cells) for cells in reader], mark)
+                yield from _rows(path, header, ((reader.line_num, row) for row in reader), mark)
+                return
     except csv.Error as error:
         raise InputError(f"{path} is not CSV ({gist(error)}). Save it as that.") from error
     raise InputError(f"{path} has no header with {some(required, 9)}. Name those columns.")
 
 
 def _header(cells: list[str], aliases: Mapping[str, str]) -> list[str]:
-    names = [cell.strip().lower() for cell in cells]
+    """Each column's name. Of the aliases for a name, only the first in `aliases` takes it."""
+    names = [name_key(cell) for cell in cells]
     while names and not names[-1]:
         names.pop()
-    return [name if aliases.get(name) in names else aliases.get(name, name) for name in names]
+    for alias, name in aliases.items():
+        if name not in names:
+            names = [name if each == name_key(alias) else each for each in names]
+    return names
 
 
 def _rows(
-    path: Path, header: list[str], lines: list[tuple[int, list[str]]], mark: str
-) -> list[Row]:
+    path: Path, header: list[str], lines: Iterable[tuple[int, list[str]]], mark: str
+) -> Iterator[Row]:
     if twice := {name for name in header if name and header.count(name) > 1}:
         raise InputError(f"{path} has more than one column for {some(twice)}. Keep one.")
-    rows = []
     for line, raw in lines:
         cells = [cell.strip() for cell in raw]
         if not any(cells) or _SUMMARY.fullmatch(next(filter(None, cells))):
@@ -82,8 +100,7 @@ def _rows(
                 f"{path}, line {line} has more cells than the header. Write decimals with a point."
             )
         padded = cells + [""] * len(header)
-        rows.append(Row(path, line, dict(zip(header, padded, strict=False)), mark))
-    return rows
+        yield Row(path, line, dict(zip(header, padded, strict=False)), mark)
 
 
 def inert(cell: object) -> object:
