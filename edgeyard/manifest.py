@@ -34,6 +34,8 @@ class OutputPart(Record):
     bound: float | None = None
     # Whether it holds class ids or indices, as floats.
     whole: bool = False
+    # The axes along which its mean is removed first, since a large offset would hide errors.
+    centred: tuple[int, ...] = ()
     # The error allowed on the probe. None takes the bundle's.
     tolerance: float | None = None
 
@@ -154,6 +156,22 @@ class Check(Record):
     errors: dict[str, float]
 
 
+class LabelledScore(Record):
+    """One score against labels: FP32's own, and how much worse the graph did on the same frames."""
+
+    fp32: float
+    drop: float
+    standard_error: float
+
+
+class ClassDrop(Record):
+    """The drop of one class, and the least that it can be, given how few instances it has."""
+
+    score: str
+    drop: float
+    at_least: float
+
+
 class Accuracy(Record):
     """What a reduced precision cost, on samples that calibration did not see."""
 
@@ -161,11 +179,24 @@ class Accuracy(Record):
     against: Literal["labels", "FP32"]
     frames: int
     objects: int
-    # How far each score fell, and the limits, as fractions. None is no limit.
+    # How far each score is expected to fall, as a fraction unless its name gives a unit.
     drops: dict[str, float]
     objects_lost: int
+    # None is no limit.
     max_drop: float | None
     max_lost: float | None
+    # The rest came with format 2. The least and the most that each drop can be.
+    intervals: dict[str, tuple[float, float]] = {}
+    labelled: dict[str, LabelledScore] = {}
+    # Why the data's labels were not used.
+    labels_ignored: str | None = None
+    # The share of the `answers` that differ from FP32's, and the least that it can be.
+    answers: str = "answers"
+    changed: float | None = None
+    changed_at_least: float = 0
+    worst_class: ClassDrop | None = None
+    # With too few frames to show that it holds, a graph fails only if it clearly does not.
+    conclusive: bool = True
 
 
 class Attempt(Record):
@@ -203,6 +234,8 @@ class Manifest(Record):
     # Changes that are not exact, which the budget allowed.
     approximations: tuple[str, ...] = ()
     attempts: tuple[Attempt, ...] = ()
+    # The verdict on the DLA's form of an INT8 graph, which is left out unless it holds.
+    dla: Attempt | None = None
     opset: int
     # The largest relative L2 error allowed, at export and of every engine built later.
     tolerance: float

@@ -28,8 +28,6 @@ class Wish:
             raise InputError(
                 f"The {self.target.name} target takes {some(offered, 9)}, not {self.precision}."
             )
-        if self.precision == "int8" and not self.data:
-            raise InputError("INT8 is calibrated on your frames. Give them to --data.")
         if not self.data and (self.eval_data or self.budget not in (Budget(), Budget(lifted=True))):
             raise InputError("A budget is measured on your frames. Give them to --data.")
         if self.data and self.eval_data and self.data.resolve() == self.eval_data.resolve():
