@@ -19,7 +19,7 @@ from comparisons.common import (
     row,
     with_bounded_norms,
 )
-from edgeyard.runtimes.agreement import error
+from edgeyard.tasks.metrics.agreement import error
 from tests.graphs import Graph
 from tests.support import normal, operators, with_recipe_weights
 

@@ -6,7 +6,7 @@ from torch import nn
 import edgeyard
 from edgeyard.passes import folding
 from edgeyard.passes.contract import node_pass
-from edgeyard.runtimes import agreement
+from edgeyard.tasks.metrics import agreement
 from tests import support
 from tests.support import Lambda, RepBlock, normal, with_recipe_weights
 
@@ -141,5 +141,5 @@ def test_the_emulator_rounds_after_every_operator(tmp_path):
     ],
 )
 def test_the_measure(actual, expected, problem):
-    found = agreement.disagreement({"y": np.array(actual)}, {"y": np.array(expected)}, 1e-4)
+    found = agreement.disagreement({"y": np.array(actual)}, {"y": np.array(expected)}, 1e-4, {})
     assert problem in found if problem else found is None

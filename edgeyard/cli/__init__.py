@@ -7,16 +7,29 @@ import gc
 import logging
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import edgeyard
 from edgeyard.cli import describe, export, gate, run, scores
 from edgeyard.cli.hosts import with_host
-from edgeyard.errors import EdgeyardError
+from edgeyard.errors import EdgeyardError, InputError
 
 _ON_BOARDS = ("build", "bench", "eval", "profile", "check")
+
+
+class _Command(TyperCommand):
+    """Refuses an option that is given twice, where the parser would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            if given.count(option) > 1 and not option.multiple:
+                raise InputError(f"{max(option.opts, key=len)} is given twice. Give it once.")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help=edgeyard.__doc__,
@@ -30,7 +43,7 @@ app = typer.Typer(
 )
 for module in (export, run, scores, gate, describe):
     for name, command in module.COMMANDS.items():
-        app.command(name)(with_host(command) if name in _ON_BOARDS else command)
+        app.command(name, cls=_Command)(with_host(command) if name in _ON_BOARDS else command)
 
 
 def _print_version(asked: bool) -> None:

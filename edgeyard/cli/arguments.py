@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -79,17 +80,26 @@ def frame_size(text: str | None) -> tuple[int, int] | None:
 
 def settings(pairs: list[str]) -> dict[str, Any]:
     """Values are read as JSON where they are that, and are text otherwise."""
-    options = {}
+    options: list[tuple[str, Any]] = []
     for pair in pairs:
         name, equals, text = pair.partition("=")
         if not name or not equals:
             raise InputError(f"--set takes OPTION=VALUE, not '{pair}'.")
         spelled = {"True": "true", "False": "false", "None": "null"}.get(text, text)
         try:
-            options[name] = json.loads(spelled)
+            options.append((name, json.loads(spelled)))
         except ValueError:
-            options[name] = text
-    return options
+            options.append((name, text))
+    return unique(options, "--set")
+
+
+def unique(pairs: Iterable[tuple[str, Any]], option: str) -> dict[str, Any]:
+    """The pairs as a dict, in which no value has replaced another."""
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            raise InputError(f"{option} gives '{name}' twice. Give it once.")
+    return found
 
 
 def class_names(text: str | None) -> list[str] | None:

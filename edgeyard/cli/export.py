@@ -1,5 +1,6 @@
 """`edgeyard export`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,8 +23,9 @@ def export(
     ],
     out: Annotated[Path, option("The bundle to write.", "BUNDLE", "-o", "--out")],
     target: Annotated[
-        str, option("onnxruntime (default), openvino, tensorrt or oak.", "T")
-    ] = "onnxruntime",
+        list[str] | None,
+        option("onnxruntime (default), openvino, tensorrt or oak. Several go to -o/T.", "T"),
+    ] = None,
     precision: Annotated[
         str | None, option("fp32, fp16, bf16, int8 or auto. Default: fp32 on CPUs, else fp16.", "P")
     ] = None,
@@ -141,21 +143,21 @@ def export(
     edgeyard export ewasr_resnet18_imu --weights weights.pth --target oak -o ewasr-oak
     edgeyard export net.py:build --weights best.ckpt --input x:1x3x224x224 -o net
     """
+    from edgeyard import targets
     from edgeyard.cli import tables
 
     options = {
         "options": arguments.settings(settings or []),
-        "inputs": dict(map(_input, inputs or [])),
+        "inputs": arguments.unique(map(_input, inputs or []), "--input"),
         "size": arguments.frame_size(size),
         "mean": arguments.numbers(mean, 3, "--mean"),
         "std": arguments.numbers(std, 3, "--std"),
         "classes": arguments.class_names(classes),
         "intrinsics": arguments.numbers(intrinsics, 4, "--intrinsics"),
     }
-    bundle = edgeyard.export(
+    export_to = partial(
+        edgeyard.export,
         model,
-        out=out,
-        target=target,
         precision=precision,
         weights=weights,
         weights_key=weights_key,
@@ -182,15 +184,19 @@ def export(
         min_score=min_score,
         verify_samples=verify_samples,
         tolerance=tolerance,
-        jetpack=jetpack,
-        shaves=shaves,
-        compiler=compiler,
-        compiler_url=compiler_url,
-        timeout=timeout,
         cache=cache,
         **options,
     )
-    tables.print_bundle(bundle, explain)
+    names = list(dict.fromkeys(target or ["onnxruntime"]))
+    own: dict[str, Any] = {"jetpack": jetpack, "shaves": shaves, "timeout": timeout}
+    own |= {"compiler": compiler, "compiler_url": compiler_url}
+    if len(names) == 1:
+        return tables.print_bundle(export_to(out=out, target=names[0], **own), explain)
+    taken = {name: targets.describe(name).options.keys() for name in names}
+    shared = {key: x for key, x in own.items() if not any(key in keys for keys in taken.values())}
+    for name, keys in taken.items():
+        given = shared | {key: own[key] for key in keys}
+        tables.print_bundle(export_to(out=out / name, target=name, **given), explain)
 
 
 def _input(text: str) -> tuple[str, tuple[Any, ...]]:

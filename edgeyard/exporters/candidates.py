@@ -9,24 +9,23 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
 
 import numpy as np
 
-from edgeyard.bundle import GRAPH, PROBE, Bundle, Tensors, seal, write_probe
+from edgeyard.bundle import GRAPH, Bundle, Tensors, seal
 from edgeyard.calibration.reducers import Reducer
+from edgeyard.calibration.weight_pairs import saturation_facts
 from edgeyard.errors import PrerequisiteError, VerificationError
-from edgeyard.exporters.staging import save_graph
+from edgeyard.exporters.staging import save_graph, with_stored_probe
 from edgeyard.manifest import Check
 from edgeyard.passes import cost
-from edgeyard.runtimes import agreement
 from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.runner import open_backend
-from edgeyard.verification.compare import Case, compare
+from edgeyard.tasks.metrics.agreement import LIMITS
+from edgeyard.verification.compare import Case, Mismatch, compare
+from edgeyard.verification.tolerances import LEAST_TOLERANCE, against_emulator
 
 log = logging.getLogger("edgeyard")
-# Two INT8 runs of one graph differ by about as much as each does from FP32.
-_PROBE_MARGIN, _WIDEST_TOLERANCE = 2, 0.5
 # What a MAC costs beside one in FP32, for a target that is not at hand.
 _RELATIVE_COST = {"fp32": 1, "fp16": 0.5, "bf16": 0.5, "int8": 0.25}
 _TIMING_S, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.7, 7, 200
@@ -45,6 +44,7 @@ class Candidate:
             del files[GRAPH]
         for name in files:
             shutil.copyfile(base.path / name, folder / name)
+        saturates = reducer.target.int8.saturating_pairs
         changes = {
             "precision": reducer.precision,
             "floats": reducer.floats,
@@ -53,9 +53,11 @@ class Candidate:
             "kept_layers": self.kept,
             "layers": tuple(cost.layers(reduced.model.graph)),
             "files": files,
+            "target_facts": saturation_facts(reduced.model.graph) if saturates else {},
         }
         self.bundle = seal(folder, manifest.model_copy(update=changes))
         self.milliseconds: float | None = None
+        self._held: list[Case] | None = None
 
     @cached_property
     def backend(self) -> Backend:
@@ -76,35 +78,42 @@ class Candidate:
         return self.milliseconds or self.estimated_cost
 
     def verify(self, cases: Sequence[Case], limit: float | None) -> Check:
-        how: Any = "executed" if self.reducer.target.on_host else "emulated"
-        return compare(self.infer, cases, limit, how, self.backend.description)
-
-    def require_faithful(self, check: Check, cases: Sequence[Case]) -> None:
-        """With no budget and no limit, this is what tells rounding from a runtime's fault."""
-        with closing(open_backend(self.bundle, Settings(), emulate=True)) as emulator:
-            emulated = compare(emulator.infer, cases, None, "emulated", emulator.description)
-        for name, error in check.errors.items():
-            if error > _PROBE_MARGIN * emulated.errors[name] + agreement.LIMITS["int8"]:
+        """Compare with the emulator, to detect a runtime's bugs, and then with the source."""
+        on_host, by = self.reducer.target.on_host, self.backend.description
+        if on_host and self.reducer.precision != "fp32":
+            try:
+                compare(self.infer, self._emulated(cases, limit), None, "executed", by)
+            except Mismatch as mismatch:
                 raise VerificationError(
-                    f"{check.by} gives '{name}' an error of {error:.2g}, where rounding explains "
-                    f"{emulated.errors[name]:.2g}. Try another --target or --precision."
-                )
+                    f"{by} computes the {self.reducer.label} graph differently from the emulator: "
+                    f"on {mismatch.case.name}, {mismatch.problem}, which is more than rounding "
+                    "explains. Try another --target or --precision."
+                ) from None
+        return compare(self.infer, cases, limit, "executed" if on_host else "emulated", by)
+
+    def _emulated(self, cases: Sequence[Case], limit: float | None) -> list[Case]:
+        """The cases with the emulator's outputs for this graph as those expected."""
+        if self._held is None:
+            own = limit and limit != LIMITS[self.reducer.precision]  # from --tolerance
+            floor = limit if limit and own else LEAST_TOLERANCE
+            with closing(open_backend(self.bundle, Settings(), emulate=True)) as emulator:
+                self._held = against_emulator(emulator.infer, cases, floor)
+        return self._held
+
+    def require_faithful(self, *_: object) -> None:
+        pass
 
     def set_probe(self, check: Check, cases: Sequence[Case]) -> Sequence[Case]:
         """Fix what later engines must match, and return the cases with those outputs.
 
-        With no limit on the tensors, that is this graph's own result and not the source's.
+        With no limit on the tensors, that is the emulator's result and not the source's.
         """
-        manifest, tolerance = self.bundle.manifest, check.limit
-        if tolerance is None:
-            spread = min(_WIDEST_TOLERANCE, _PROBE_MARGIN * max(check.errors.values()))
-            tolerance = max(agreement.LIMITS[manifest.precision], spread)
-            cases = [replace(case, expected=self.backend.infer(case.feeds)) for case in cases]
-        inputs = {**self.bundle.probe(whole_model=True)[0], **cases[0].feeds}
-        write_probe(self.bundle.path, inputs, cases[0].expected)
-        files = {name: digest for name, digest in manifest.files.items() if name != PROBE}
-        changes: dict[str, Any] = {"tolerance": tolerance, "files": files}
-        self.bundle = seal(self.bundle.path, manifest.model_copy(update=changes))
+        if self.reducer.precision != "fp32":
+            held = self._emulated(cases, check.limit)
+            pairs = zip(held, cases, strict=True)
+            cases = [replace(x, expected=y.expected) for x, y in pairs] if check.limit else held
+        inputs, limit = self.bundle.probe(whole_model=True)[0], check.limit or LEAST_TOLERANCE
+        self.bundle = with_stored_probe(self.bundle, cases[0], inputs, limit)
         return cases
 
     def adopt(self, folder: Path) -> Bundle:

@@ -1,66 +1,101 @@
 """The samples that an export is verified on."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
-from edgeyard.bundle import Tensors
+from edgeyard.exporters import probe
+from edgeyard.exporters.output_rules import output_rules
 from edgeyard.exporters.source import Source
 from edgeyard.manifest import TensorSpec
-from edgeyard.tasks.base import FrameTask, Inputs, Task, TensorTask
+from edgeyard.passes import cost
+from edgeyard.tasks.base import Inputs, Task, TensorTask
+from edgeyard.tasks.metrics.agreement import LIMITS, part_errors
 from edgeyard.tasks.samples import Extras, Samples, spread
 from edgeyard.verification.compare import Case, is_finite
+from edgeyard.verification.tolerances import allowing
 
 PROBE_NAME = "the generated probe"
+# The MACs to spend on further generated samples, and on making the probe's scores rise.
+_DRAWING_EFFORT, _MOST_DRAWS = 1e10, 6
+_CLIMBING_EFFORT, _FEWEST_STEPS, _MOST_STEPS = 6e10, 16, 400
 
 
-def gather_cases(source: Source, data: Path | None, extras: Extras, most: int) -> list[Case]:
-    """The probe first, then the user's example inputs and data."""
-    task: Task
-    if source.task:
-        task = source.task
-    else:
-        specs = [
-            TensorSpec(name=name, shape=array.shape, dtype=array.dtype.name)
-            for name, array in source.examples.items()
-        ]
-        task = TensorTask(specs, ())
-
-    def case(name: str, inputs: Inputs) -> Case:
-        return Case(name, task.prepare(inputs), source.evaluate(task.source_inputs(inputs)))
-
-    samples = Samples(data, task, extras, "calibrate") if data else None
+def users_cases(source: Source, data: Path | None, extras: Extras, most: int) -> list[Case]:
+    """The user's example inputs, and `most` samples spread through their data."""
+    samples = Samples(data, _task(source), extras, "calibrate") if data else None
     picked = samples.read(spread(range(samples.count), most)) if samples else ()
-    users = [case(f"'{sample.name}'", sample.inputs) for sample in picked]
+    cases = [_case(source, f"'{sample.name}'", sample.inputs) for sample in picked]
     if source.examples_are_real:
-        users.insert(0, case("the example inputs", source.examples))
-    if isinstance(task, FrameTask):
-        return [case(PROBE_NAME, task.example()), *users]
-    like = users[-1].feeds if users else None
-    probe = _generated(source.examples, like, signed=True)
-    if not all(map(is_finite, source.evaluate(probe).values())):
-        probe = _generated(source.examples, like, signed=False)  # it takes a root or a logarithm
-    return [case(PROBE_NAME, probe), *users]
+        cases.insert(0, _case(source, "the example inputs", source.examples))
+    return cases
 
 
-def _generated(examples: Tensors, like: Tensors | None, signed: bool) -> dict[str, np.ndarray]:
-    """Random inputs in the range of the user's. The bundle stores them, so none are the user's."""
-    random, probe = np.random.RandomState(0), {}
-    for name, example in examples.items():
-        seen = (like or examples)[name]
-        low, high = (float(seen.min()), float(seen.max())) if seen.size else (0, 0)
-        if example.dtype == np.uint8 and like is None:
-            low, high = 0, 255
-        values: np.ndarray
-        if example.dtype.kind != "f":
-            values = random.randint(int(low), int(high) + 1, example.shape, np.int64)
-        elif low < high and np.isfinite(high - low):
-            values = random.uniform(low, high, example.shape)
-        else:
-            values = (
-                random.standard_normal(example.shape)
-                if signed
-                else random.uniform(0.1, 0.9, example.shape)
-            )
-        probe[name] = np.asarray(values, example.dtype)
-    return probe
+def with_probe(source: Source, model: ir.Model, users: Sequence[Case]) -> list[Case]:
+    """The probe and then the user's cases, each with the rules for comparing `model`'s outputs."""
+    task, macs = _task(source), max(1, cost.measure(model.graph).macs)
+
+    def outputs(inputs: Inputs) -> dict[str, np.ndarray]:
+        return dict(source.evaluate(task.source_inputs(inputs)))
+
+    generator: probe.FrameGenerator | probe.TensorGenerator
+    if source.task:
+        generator = probe.FrameGenerator(source.task)
+    else:
+        like = users[-1].feeds if users else None
+        generator = probe.tensor_generator(
+            source.examples, like, model, lambda x: all(map(is_finite, outputs(x).values()))
+        )
+    random = np.random.RandomState(0)
+    drawn = [
+        generator.draw(random) for _ in range(int(np.clip(_DRAWING_EFFORT / macs, 1, _MOST_DRAWS)))
+    ]
+    generated = [_case(source, PROBE_NAME, generator.inputs(sample)) for sample in drawn]
+    logits = source.task is not None and source.task.output_names == ("logits",)
+    rules = output_rules(model.graph, [case.expected for case in (*generated, *users)], logits)
+    responses = [probe.response(case.expected, rules) for case in generated]
+    first = generated.pop(best := int(np.argmax(responses)))
+    if responses[best] < 0:
+        steps = int(np.clip(_CLIMBING_EFFORT / macs, _FEWEST_STEPS, _MOST_STEPS))
+
+        def respond(sample: probe.Sample) -> float:
+            return probe.response(outputs(generator.inputs(sample)), rules)
+
+        raised = probe.raise_response(drawn[best], generator, respond, steps)
+        first = _case(source, PROBE_NAME, generator.inputs(raised))
+    first = replace(first, similar=tuple(generated))
+    cases = [replace(case, rules=rules) for case in (first, *users)]
+    return cases if source.precision == "fp32" else _at_own_precision(source, cases)
+
+
+def _at_own_precision(source: Source, cases: Sequence[Case]) -> list[Case]:
+    """For a file in FP16 or INT8. Two runs of an INT8 graph differ as each does from FP32."""
+    floor = LIMITS[source.precision]
+    if source.unrounded is None:
+        return [replace(case, floor=floor) for case in cases]
+    samples = (*cases, *cases[0].similar)
+    rules = cases[0].rules
+    errors = [part_errors(source.unrounded(x.source_feeds), x.expected, rules) for x in samples]
+    noise = {name: np.max([each[name] for each in errors], 0) for name in rules}
+    if source.keeps_int8:
+        return [allowing(case, noise, floor) for case in cases]
+    floor = max(floor, min(0.5, 2 * max(each.max() for each in noise.values())))
+    return [replace(case, floor=floor) for case in cases]
+
+
+def _task(source: Source) -> Task:
+    specs = [
+        TensorSpec(name=name, shape=array.shape, dtype=array.dtype.name)
+        for name, array in source.examples.items()
+    ]
+    return source.task or TensorTask(specs, ())
+
+
+def _case(source: Source, name: str, inputs: Inputs) -> Case:
+    task = _task(source)
+    given = task.source_inputs(inputs)
+    kept = given if source.unrounded else {}
+    return Case(name, task.prepare(inputs), source.evaluate(given), source_feeds=kept)

@@ -13,7 +13,7 @@ from edgeyard import bundle as bundles
 from edgeyard import targets
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, VerificationError, needs_extra, some
-from edgeyard.exporters.cases import gather_cases
+from edgeyard.exporters.cases import users_cases, with_probe
 from edgeyard.exporters.compiling import Compiled, Job, compile_step
 from edgeyard.exporters.onnx_source import onnx_source
 from edgeyard.exporters.own_task import with_task
@@ -23,15 +23,16 @@ from edgeyard.exporters.source import Request, Source
 from edgeyard.exporters.staging import stage
 from edgeyard.exporters.wish import Wish
 from edgeyard.manifest import Check, TensorSpec, Verification
-from edgeyard.runtimes.agreement import LIMITS
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.runner import open_backend
 from edgeyard.storage import PathLike
 from edgeyard.targets import Target
+from edgeyard.tasks.metrics.agreement import LIMITS
 from edgeyard.tasks.samples import Extras
 from edgeyard.verification.budget import Budget
 from edgeyard.verification.compare import Case, Mismatch, compare
 from edgeyard.verification.shares import parse_share
+from edgeyard.verification.tolerances import excluding_dead
 
 log = logging.getLogger("edgeyard")
 
@@ -45,7 +46,8 @@ def run(asked: SimpleNamespace) -> Bundle:
         source = keep_outputs(_open_source(asked.model, request), asked.outputs)
         if asked.task and not source.task:
             source = with_task(source, request)
-        cases = gather_cases(source, wish.data, wish.extras, asked.verify_samples)
+        _check_against_source(wish, source)
+        cases = users_cases(source, wish.data, wish.extras, asked.verify_samples)
         spec = source.task.spec if source.task else None
         recipe = Recipe(spec, _static(source, asked.static_inputs), target)
         job = _verified(folder, source, recipe, cases, wish)
@@ -71,11 +73,25 @@ def _wish(asked: SimpleNamespace, target: Target) -> Wish:
     )
 
 
+def _check_against_source(wish: Wish, source: Source) -> None:
+    if source.keeps_int8 and (
+        wish.float_share or wish.budget not in (Budget(), Budget(lifted=True))
+    ):
+        raise InputError(
+            "The file is already quantised, so there is no FP32 to measure a budget by. "
+            "Export the FP32 model, or leave the budget out."
+        )
+    if wish.precision == "int8" and not wish.data and not source.keeps_int8:
+        raise InputError("INT8 is calibrated on your frames. Give them to --data.")
+
+
 def _request(asked: SimpleNamespace, target: Target) -> Request:
     frame = ("size", "mean", "std", "colour", "fit", "interpolation")
+    may_keep_int8 = "int8" in target.precisions and asked.precision in (None, "int8", "auto")
     return Request(
         task=asked.task,
         head=asked.head,
+        int8=target.int8 if may_keep_int8 else None,
         layout=target.image_layout,
         example_inputs=asked.example_inputs,
         inputs=[_input_spec(name, shape) for name, shape in (asked.inputs or {}).items()],
@@ -96,12 +112,15 @@ def _verified(
 ) -> Job:
     log.info("Capturing the graph")
     captured = source.capture()
+    rewriting = Rewriting(captured, recipe)
+    log.info("Making the probe")
+    cases = with_probe(source, rewriting.model, cases)
     log.info("Folding and lowering")
-    rewritten, limit = Rewriting(captured, recipe).run(), wish.tolerance or LIMITS["fp32"]
+    rewritten, limit = rewriting.run(), wish.tolerance or LIMITS["fp32"]
     staged, per_frame = stage(folder, source, rewritten, cases, limit)
     log.info("Verifying")
     try:
-        if wish.precision != "fp32":
+        if wish.precision != "fp32" and not source.keeps_int8:
             bundle, model, per_frame = set_precision(wish, staged, rewritten.model, per_frame)
             return Job(bundle, model, wish.target, per_frame)
         checks = (_verify(staged, per_frame, emulate=not wish.target.on_host),)
@@ -119,9 +138,12 @@ def _compiled(job: Job, compiled: Compiled, wish: Wish) -> Bundle:
     if not found.accuracy or found.accuracy.against != "labels":
         unknown.append("the task's accuracy " + ("against labels" if wish.data else "(no --data)"))
     if manifest.precision != "fp32" and wish.data and not found.accuracy:
-        unknown.append("the budget, since no samples were held out")
+        reason = "no samples were held out" if manifest.attempts else "the file was quantised"
+        unknown.append(f"the budget, since {reason}")
     if bundles.CALIBRATION_CACHE in manifest.files:
         unknown.append("the budget on a DLA, which quantises every tensor")
+    if silent := excluding_dead(job.cases[0], manifest.tolerance, manifest.precision)[1]:
+        unknown.append(f"{some(silent)} on a device, since the probe leaves that near zero")
     verification = Verification(
         checks=(*found.checks, *compiled.checks),
         user_samples=len(job.cases) - 1,
@@ -129,7 +151,7 @@ def _compiled(job: Job, compiled: Compiled, wish: Wish) -> Bundle:
         compiled=compiled.notes,
         not_checked=tuple(unknown),
     )
-    results = {"verification": verification, "target_facts": compiled.facts}
+    results = {"verification": verification, "target_facts": manifest.target_facts | compiled.facts}
     return bundles.seal(job.bundle.path, manifest.model_copy(update=results))
 
 

@@ -17,8 +17,9 @@ from edgeyard.passes.contract import Journal
 from edgeyard.passes.folding import apply_folds
 from edgeyard.passes.lowering import apply_lowerings
 from edgeyard.passes.static_inputs import StaticSplit
-from edgeyard.runtimes import agreement, emulator
+from edgeyard.runtimes import emulator
 from edgeyard.targets import TARGETS, Target
+from edgeyard.tasks.metrics import agreement
 from edgeyard.verification.compare import Case
 
 # An ONNX file holds 2 GiB, and verification runs in FP32.
@@ -104,7 +105,7 @@ def blame(captured: ir.Model, recipe: Recipe, case: Case, limit: float) -> str:
             actual = emulator.session(again.model).infer(again.per_frame(case.feeds))
         except CompileError:
             return  # it holds an operator that only a later pass lowers
-        if agreement.disagreement(actual, case.expected, limit):
+        if agreement.disagreement(actual, case.expected, max(limit, case.floor), case.rules):
             raise _Diverged(culprit)
 
     again = Rewriting(captured, recipe, check)

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 import edgeyard
-from edgeyard.bundle import GRAPH, STATIC_GRAPH, Bundle, Tensors, seal, write_probe
+from edgeyard.bundle import GRAPH, PROBE, STATIC_GRAPH, Bundle, Tensors, seal, write_probe
 from edgeyard.exporters.rewriting import Rewriting
 from edgeyard.exporters.source import Source
 from edgeyard.manifest import UNTRAINED, Manifest, TensorSpec
@@ -18,6 +18,7 @@ from edgeyard.passes import cost
 from edgeyard.passes.nodes import dims
 from edgeyard.runtimes.static_stage import StaticStage
 from edgeyard.verification.compare import Case
+from edgeyard.verification.tolerances import excluding_dead
 
 _LARGE = 2**18
 _TOOLS = ("edgeyard", "torch", "timm", "onnx", "onnx_ir", "onnxscript", "onnxsim", "onnxruntime")
@@ -36,9 +37,28 @@ def stage(
     bundle = seal(folder, _describe(source, rewritten, probe, tolerance))
     if rewritten.static.model:
         static = StaticStage(bundle)
-        cases = [replace(case, feeds=static(case.feeds)) for case in cases]
-    write_probe(folder, {**probe.feeds, **cases[0].feeds}, probe.expected)
-    return seal(folder, bundle.manifest), cases
+
+        def per_frame(case: Case) -> Case:
+            similar = tuple(map(per_frame, case.similar))
+            return replace(case, feeds=static(case.feeds), similar=similar)
+
+        cases = list(map(per_frame, cases))
+    return with_stored_probe(bundle, cases[0], probe.feeds, tolerance), cases
+
+
+def with_stored_probe(bundle: Bundle, probe: Case, model_inputs: Tensors, limit: float) -> Bundle:
+    """Write what every later engine must match. `limit` is for parts with no tolerance yet."""
+    manifest = bundle.manifest
+    probe, _ = excluding_dead(probe, limit, manifest.precision)
+    write_probe(bundle.path, {**model_inputs, **probe.feeds}, probe.expected)
+    changes = {
+        "outputs": tuple(
+            x.model_copy(update={"rule": probe.rules[x.name]}) for x in manifest.outputs
+        ),
+        "tolerance": max(x.tolerance or 0 for rule in probe.rules.values() for x in rule.parts),
+        "files": {name: digest for name, digest in manifest.files.items() if name != PROBE},
+    }
+    return seal(bundle.path, manifest.model_copy(update=changes))
 
 
 def save_graph(model: ir.Model, path: Path, untrained: bool) -> None:
@@ -86,7 +106,7 @@ def _describe(source: Source, rewritten: Rewriting, probe: Case, tolerance: floa
     return Manifest(
         model=source.origin,
         target=recipe.target.name,
-        precision="fp32",
+        precision="int8" if source.keeps_int8 else "fp32",
         opset=graph.opset_imports[""],
         tolerance=tolerance,
         inputs=tuple(spec(value, probe.feeds) for value in graph.inputs),

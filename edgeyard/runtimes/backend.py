@@ -12,7 +12,7 @@ import numpy as np
 
 from edgeyard.bundle import Bundle, Tensors
 from edgeyard.errors import InputError
-from edgeyard.runtimes import agreement
+from edgeyard.tasks.metrics import agreement
 
 Processor = Literal["cpu", "gpu", "camera"]
 
@@ -80,8 +80,10 @@ class Backend(ABC):
 
 
 def probe_problem(backend: Backend, bundle: Bundle) -> str | None:
-    feeds, expected = bundle.probe()
-    return agreement.disagreement(backend.infer(feeds), expected, bundle.manifest.tolerance)
+    """How the back end's outputs on the bundle's probe are wrong, if they are."""
+    (feeds, expected), manifest = bundle.probe(), bundle.manifest
+    rules = agreement.rules_of(manifest.outputs)
+    return agreement.disagreement(backend.infer(feeds), expected, manifest.tolerance, rules)
 
 
 def usable_cores() -> int:

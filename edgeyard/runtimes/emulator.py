@@ -18,6 +18,7 @@ _EXACT = frozenset(
     {"Concat", "DepthToSpace", "Flatten", "Gather", "Identity", "MaxPool", "Relu", "Reshape"}
     | {"Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 )
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 
 def cast_node(x: ir.Value, to: ir.DataType, name: str) -> ir.Node:
@@ -46,6 +47,7 @@ def rounding_copy(model: ir.Model) -> ir.Model:
     model = model.clone()
     top = model.graph
     fixed = {*top.inputs, *(value for value in top.outputs if value.dtype == HALF)}
+    halves = [index for index, value in enumerate(top.outputs) if value.dtype == HALF]
     for graph in (top, *top.subgraphs()):
         for node in list(graph):
             retype_attributes(node, HALF, FLOAT)
@@ -64,6 +66,12 @@ def rounding_copy(model: ir.Model) -> ir.Model:
             top.insert_before(top[0], cast := cast_node(value, FLOAT, f"{value.name}.wide"))
             for node, index in uses:
                 node.replace_input_with(index, cast.outputs[0])
+    for index in halves:
+        if (value := top.outputs[index]).dtype == FLOAT:
+            name, value.name = value.name or "", f"{value.name}.wide"
+            top.append(cast := cast_node(value, HALF, name))
+            cast.name = f"{name}.narrowed"
+            top.outputs[index] = cast.outputs[0]
     return model
 
 
@@ -92,5 +100,12 @@ def open_backend(bundle: Bundle, settings: Settings) -> Backend:
 def _round_to_bf16(graph: ir.Graph, in_fp32: Collection[str]) -> None:
     for node in list(graph):
         exact = node.op_type in _EXACT or "Linear" in node.op_type or node.name in in_fp32
-        if not exact and node.outputs[0].dtype == FLOAT:
-            _round(graph, node, node.outputs[0], BFLOAT)
+        if exact or node.outputs[0].dtype != FLOAT:
+            continue
+        for index, value in enumerate(node.inputs[:2] if node.op_type in _PRODUCTS else ()):
+            if value is not None and value.producer() is None:  # a weight, or the graph's input
+                down = cast_node(value, BFLOAT, f"{node.name}.operand{index}")
+                up = cast_node(down.outputs[0], FLOAT, f"{node.name}.operand{index}.wide")
+                graph.insert_before(node, [down, up])
+                node.replace_input_with(index, up.outputs[0])
+        _round(graph, node, node.outputs[0], BFLOAT)

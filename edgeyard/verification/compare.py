@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from edgeyard.bundle import Tensors
 from edgeyard.errors import VerificationError
 from edgeyard.manifest import Check
-from edgeyard.runtimes import agreement
+from edgeyard.tasks.metrics import agreement
 
 Evaluate = Callable[[Tensors], Tensors]
 
@@ -22,6 +22,13 @@ class Case:
     name: str
     feeds: Tensors
     expected: Tensors
+    rules: agreement.Rules = field(default_factory=dict)
+    # The error that the source's own precision causes. No limit is held below it.
+    floor: float = 0
+    # The same sample as the source takes it, where that is to be run again.
+    source_feeds: Tensors = field(default_factory=dict)
+    # For the probe: more generated samples, which show how much its errors can vary.
+    similar: tuple["Case", ...] = ()
 
     def __post_init__(self) -> None:
         for output, array in self.expected.items():
@@ -53,8 +60,10 @@ def compare(
     worst: dict[str, float] = {}
     for case in cases:
         actual = evaluate(case.feeds)
-        if problem := agreement.disagreement(actual, case.expected, limit or sys.float_info.max):
+        allowed = max(limit or sys.float_info.max, case.floor)
+        if problem := agreement.disagreement(actual, case.expected, allowed, case.rules):
             raise Mismatch(problem, case, by)
-        for name, error in agreement.errors(actual, case.expected).items():
+        for name, error in agreement.errors(actual, case.expected, case.rules).items():
             worst[name] = max(error, worst.get(name, 0))
+    limit = limit and max(limit, *(case.floor for case in cases))
     return Check(how=how, by=by, samples=len(cases), limit=limit, errors=worst)

@@ -4,8 +4,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from edgeyard.bundle import Tensors
-from edgeyard.runtimes import agreement, emulator
+from edgeyard.runtimes import emulator
 from edgeyard.runtimes.onnx_runtime import evaluate
+from edgeyard.tasks.metrics import agreement
 from edgeyard.verification.compare import is_finite
 
 # Layers compared in one run. All at once would hold every activation twice over.
