@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from edgeyard import storage
 from edgeyard.errors import InputError
 from edgeyard.manifest import FORMAT, FORMAT_VERSION, Manifest
+from edgeyard.storage import folders
 
 MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
@@ -42,6 +41,11 @@ class Bundle:
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
 
+    @property
+    def name(self) -> str:
+        """Its folder's name, which labels results. `manifest.id` is what identifies it."""
+        return storage.printable(self.path.resolve().name)
+
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
         folder = Path(path)
@@ -66,7 +70,7 @@ class Bundle:
 
     def file(self, name: str) -> Path:
         """The path of one of the bundle's files, once it has matched its hash."""
-        path = self.path / name
+        path = folders.current(self.path, name)
         if not path.is_file() or storage.sha256(path) != self.manifest.files.get(name):
             raise InputError(
                 f"{path} is missing or differs from the file that was verified. "
@@ -104,61 +108,49 @@ def seal(folder: Path, manifest: Manifest) -> Bundle:
 
 @contextmanager
 def staging(out: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `out` only if the block finishes."""
+    """Yield an empty folder whose files replace the bundle at `out` only if the block finishes."""
     out = out.resolve()
     _require_replaceable(out)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    stage = out.with_name(f".{out.name}.edgeyard-partial")
-    lock = FileLock(storage.cache_dir("locks") / storage.short_hash(str(out)))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another export is writing {out}. Wait, or choose another -o.") from None
-    try:
-        shutil.rmtree(stage, ignore_errors=True)  # left by an export that was killed
-        stage.mkdir()
+    with folders.staging(out, "export") as stage:
         yield stage
-        _publish(stage, out)
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-        lock.release()
+        _require_replaceable(out)
+        folders.publish(stage, out, [*own_files(out), *_outdated_engines(out, stage)])
 
 
-def _publish(stage: Path, out: Path) -> None:
-    for path in [*stage.rglob("*"), stage]:
-        storage.flush(path)
-    _require_replaceable(out)
-    if out.exists():
-        _carry_over_users_files(out, stage)
-        storage.swap_folders(stage, out)
-    else:
-        stage.rename(out)
-    storage.flush(out.parent)
+def own_files(folder: Path) -> list[str]:
+    """The names of the files that export wrote there. Empty for a folder that is no bundle."""
+    fields = _manifest_fields(folder)
+    return [MANIFEST, *_hashes(folder)] if fields else []
 
 
-def _carry_over_users_files(old: Path, new: Path) -> None:
-    ours = {MANIFEST, ENGINES, *(_manifest_fields(old) or {}).get("files", ())}
-    for path in old.iterdir():
-        if path.name in ours:
-            continue
-        if (new / path.name).exists():
-            raise InputError(f"{path} is not part of the old bundle. Move it, and export again.")
-        if path.is_dir() and not path.is_symlink():
-            shutil.copytree(path, new / path.name, symlinks=True)
-        else:
-            shutil.copy2(path, new / path.name, follow_symlinks=False)
+def _hashes(folder: Path) -> dict[str, str]:
+    files = (_manifest_fields(folder) or {}).get("files")
+    listed = files.items() if isinstance(files, dict) else ()
+    return {name: digest for name, digest in listed if name not in ("", "..") and "/" not in name}
+
+
+def _outdated_engines(old: Path, new: Path) -> list[str]:
+    """An engine takes minutes to build, so it stays while the graph is the same."""
+    same_graph = _hashes(old).get(GRAPH) == _hashes(new).get(GRAPH)
+    rebuilt = {path.name.partition(".")[0] for path in new.glob(f"{ENGINES}/*.engine")}
+    return [
+        f"{ENGINES}/{path.name}"
+        for path in old.glob(f"{ENGINES}/*.engine")
+        if not same_graph or path.name.partition(".")[0] in rebuilt
+    ]
 
 
 def _require_replaceable(out: Path) -> None:
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+    if not out.exists() or _manifest_fields(out):
         return
-    if _manifest_fields(out) is None:
+    # A fresh disk has lost+found, and a folder that git keeps has a hidden file.
+    if not out.is_dir() or any(x.name[0] != "." and x.name != "lost+found" for x in out.iterdir()):
         raise InputError(f"{out} exists and is not a bundle, so it stays. Choose another -o.")
 
 
 def _manifest_fields(folder: Path) -> dict[str, Any] | None:
     try:
-        fields = json.loads((folder / MANIFEST).read_bytes())
+        fields = json.loads(folders.current(folder, MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
     return fields if isinstance(fields, dict) and fields.get("format") == FORMAT else None

@@ -67,12 +67,6 @@ def test_a_second_export_to_one_folder_is_refused(bundle):
     assert operators(edgeyard.Bundle.open(bundle)) == {"Relu": 1}
 
 
-def test_swapping_where_the_file_system_has_no_exchange(bundle, monkeypatch):
-    monkeypatch.setattr("edgeyard.storage._RENAME_EXCHANGE", 1 << 20)
-    assert operators(edgeyard.export(nn.Sigmoid(), normal(4), out=bundle)) == {"Sigmoid": 1}
-    assert [path.name for path in bundle.parent.iterdir()] == ["b"]
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -82,7 +76,7 @@ def test_swapping_where_the_file_system_has_no_exchange(bundle, monkeypatch):
         ),
         (lambda b: (b / "model.onnx").unlink(), "is missing"),
         (lambda b: (b / "manifest.json").write_text("{"), "no readable manifest"),
-        (lambda b: edit_manifest(b, format_version=2), "Upgrade edgeyard"),
+        (lambda b: edit_manifest(b, format_version=3), "Upgrade edgeyard"),
         (lambda b: edit_manifest(b, files={"../model.onnx": ""}), "damaged at files"),
         (shutil.rmtree, "does not exist"),
     ],

@@ -43,6 +43,58 @@ def test_an_engine_from_another_version_or_gpu_is_rebuilt(bundle, gpu):
     assert trt.cuda.memory == {}
 
 
+def test_damage_that_the_probe_misses_gets_a_new_engine(gpu, tmp_path):
+    trt, bundle = gpu(), tiny.bundle(tmp_path / "b", "tensorrt")
+    edgeyard.load(bundle).close()
+    (path,) = (bundle.path / "engines").iterdir()
+    sound = path.read_bytes()
+    path.write_bytes(trt.stamp() + tiny.graph(gain=1 + 1e-6))
+    edgeyard.load(bundle).close()
+    assert (len(trt.builds), path.read_bytes()) == (2, sound)
+
+
+def test_an_engine_that_cannot_run_fails_export_and_profile(
+    gpu, cli, bundle, tmp_path, monkeypatch
+):
+    (source := tmp_path / "m.onnx").write_bytes(tiny.graph())
+    export = ("export", source, "--target", "tensorrt", "-o")
+    assert cli(*export, tmp_path / "no-gpu").status == 0  # so the cache holds it
+    gpu()
+    monkeypatch.setattr(fake_gpu.Context, "execute_async_v3", lambda *_: False)
+    done = cli(*export, tmp_path / "out")
+    assert (done.status, "could not run the engine" in done.err) == (1, True)
+    assert not (tmp_path / "out").exists()
+    assert cli("profile", bundle).status == 2
+
+
+@pytest.mark.parametrize(("call", "status"), [("cudaGetDeviceProperties", 0), ("cudaMalloc", 1)])
+def test_only_an_absent_gpu_is_not_checked(gpu, cli, tmp_path, monkeypatch, call, status):
+    (source := tmp_path / "m.onnx").write_bytes(tiny.graph())
+    cuda = gpu().cuda
+    monkeypatch.setattr(cuda, call, lambda *_: (cuda.cudaError_t.cudaErrorUnknown, None))
+    done = cli("export", source, "--target", "tensorrt", "-o", tmp_path / "out")
+    assert (done.status, "an engine on a GPU" in done.out) == (status, not status)
+
+
+def test_an_engine_with_nowhere_to_stay_runs_but_is_not_called_built(bundle, gpu, cli, tmp_path):
+    for blocked in (bundle / "engines", tmp_path / "cache"):
+        shutil.rmtree(blocked, ignore_errors=True)
+        blocked.touch()
+    gpu()
+    with edgeyard.load(bundle) as runner:
+        assert runner(x=X)["y"] == pytest.approx(tiny.answer(X), abs=0.01)
+    done = cli("build", bundle)
+    assert (done.status, "cannot be kept" in done.err) == (2, True)
+
+
+def test_int8_with_no_graph_for_the_dla_is_refused_there(bundle, gpu):
+    seal(bundle, edgeyard.Bundle.open(bundle).manifest.model_copy(update={"precision": "int8"}))
+    trt = gpu()
+    with pytest.raises(edgeyard.InputError, match="misses the budget"):
+        edgeyard.load(bundle, dla=0)
+    assert trt.builds == []
+
+
 def test_new_weights_get_a_new_engine(gpu, tmp_path):
     gpu()
     for gain in (1, 2):

@@ -62,7 +62,7 @@ def test_a_cut_bundle(cli, bundle, name, command):
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"format_version": 2}, "Upgrade edgeyard"), ({"files": {"../x": "0"}}, "damaged at files")],
+    [({"format_version": 3}, "Upgrade edgeyard"), ({"files": {"../x": "0"}}, "damaged at files")],
 )
 def test_a_manifest_from_the_future_or_pointing_outside(cli, bundle, change, words):
     path = bundle / "manifest.json"

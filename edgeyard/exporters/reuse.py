@@ -1,10 +1,13 @@
 """Answering an unchanged export from a cache, keyed by the contents of all that it reads."""
 
 import importlib.metadata
+import importlib.util
+import itertools
 import json
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,16 +17,20 @@ from typing import Any
 import edgeyard
 from edgeyard import bundle as bundles
 from edgeyard import storage
-from edgeyard.bundle import ENGINES, MANIFEST, Bundle
+from edgeyard.bundle import MANIFEST, Bundle
 from edgeyard.errors import EdgeyardError
 from edgeyard.models.builtins import BUILTINS
 from edgeyard.runtimes.backend import cpu_info, usable_cores
 from edgeyard.tasks.data_sets import files_of
 
 # Reading more than this to find out that nothing changed would cost more than it saves.
-MOST_BYTES = 4 * 2**30
-_FILES = ("model", "weights", "tokenizer", "radar", "horizon")
-_DATA = ("data", "eval_data")
+MOST_BYTES, MOST_FILES = 4 * 2**30, 100_000
+_FILES = ("model", "weights", "tokenizer")
+_DATA = ("data", "eval_data", "radar", "horizon")
+# Variables that choose a runtime's kernels or threads, and so what export measures.
+_VARIABLES = ("ATEN_", "DNNL_", "LD_PRELOAD", "MLAS_", "OMP_", "ONEDNN_", "ORT_", "OV_")
+# Beside a cached bundle, whose manifest vouches for every file but itself.
+_MANIFEST_HASH = "manifest.sha256"
 
 
 def key_of(asked: Mapping[str, Any]) -> str | None:
@@ -35,16 +42,25 @@ def key_of(asked: Mapping[str, Any]) -> str | None:
     if any(":" in name and not Path(name).is_file() for name in names):
         return None
     try:
-        files = [file for path in _sources(asked) for file in _files_in(path)]
-        if sum(file.stat().st_size for file in files) > MOST_BYTES:
+        if "tensorrt" in asked["target"] and _has_tensorrt():  # the GPU has a say
+            return None
+        found = storage.files_in(dict.fromkeys(_sources(asked)))
+        files = dict.fromkeys(itertools.islice(found, MOST_FILES))
+        if next(found, None) or sum(file.stat().st_size for file in files) > MOST_BYTES:
             return None
         contents = [(str(file), storage.sha256(file)) for file in files]
-        options = json.dumps({**asked, "out": None}, default=os.fspath, sort_keys=True)
+        # Unsorted, since the order of `inputs` is that of the model's arguments.
+        options = json.dumps({**asked, "out": None}, default=os.fspath)
     except Exception:  # the export itself will say what is wrong
         return None
     packages = sorted(Path(str(d._path)).name for d in importlib.metadata.distributions())  # type: ignore[attr-defined]
-    machine = cpu_info("flags", "Features"), usable_cores()
+    variables = sorted(pair for pair in os.environ.items() if pair[0].startswith(_VARIABLES))
+    machine = cpu_info("model name"), cpu_info("flags", "Features"), usable_cores(), variables
     return storage.short_hash(options, contents, packages, machine)
+
+
+def _has_tensorrt() -> bool:
+    return bool(sys.modules.get("tensorrt") or importlib.util.find_spec("tensorrt"))
 
 
 def _is_path(given: object) -> bool:
@@ -83,21 +99,18 @@ def _external_weights(path: Path) -> list[Path]:
     return files
 
 
-def _files_in(path: Path) -> list[Path]:
-    """A data set keeps its parts at most one folder down."""
-    found = sorted([*path.glob("*"), *path.glob("*/*")]) if path.is_dir() else [path]
-    return [file for file in found if file.is_file()]
-
-
 def restore(key: str, out: Path) -> Bundle | None:
-    folder = storage.cache_dir("exports") / storage.short_hash(key)
+    folder = storage.cache_path("exports", storage.short_hash(key))
     try:
         kept = Bundle.open(folder)
         files = [kept.file(name) for name in kept.manifest.files]
-    except EdgeyardError:  # absent or damaged
+        if (folder / _MANIFEST_HASH).read_bytes() != storage.sha256(folder / MANIFEST).encode():
+            return None
+    except (EdgeyardError, OSError):  # absent or damaged
         return None
     logging.getLogger("edgeyard").info("Nothing has changed, so the verified bundle is reused")
-    os.utime(folder)
+    with suppress(OSError):  # the cache may be read-only
+        os.utime(folder)
     with bundles.staging(out) as stage:
         for file in (*files, folder / MANIFEST):
             shutil.copyfile(file, stage / file.name)
@@ -105,9 +118,8 @@ def restore(key: str, out: Path) -> Bundle | None:
 
 
 def remember(key: str, bundle: Bundle) -> None:
-    if (bundle.path / ENGINES).exists():  # it was verified on a GPU, which the key does not cover
-        return
     if folder := storage.recent_dir("exports", key):
         with suppress(OSError):  # a copy that is cut short fails its hashes
             for name in (*bundle.manifest.files, MANIFEST):
                 shutil.copyfile(bundle.path / name, folder / name)
+            (folder / _MANIFEST_HASH).write_text(storage.sha256(bundle.path / MANIFEST))

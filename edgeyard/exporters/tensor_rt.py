@@ -7,9 +7,10 @@ from contextlib import closing
 from typing import Any
 
 from edgeyard.bundle import GRAPH
-from edgeyard.errors import PrerequisiteError
+from edgeyard.errors import PrerequisiteError, VerificationError
 from edgeyard.exporters.compiling import Compiled, Job
 from edgeyard.runtimes.backend import Settings
+from edgeyard.runtimes.device_error import DeviceError
 from edgeyard.runtimes.engine_builder import build_engine, logger_for
 from edgeyard.runtimes.tensor_rt import TensorRt
 from edgeyard.verification.compare import compare
@@ -21,6 +22,16 @@ _ON_THE_BOARD = "an engine on a GPU (`edgeyard build` makes and checks one on th
 
 
 def compile_bundle(job: Job) -> Compiled:
+    try:
+        return _build_and_check(job)
+    except DeviceError as error:
+        raise VerificationError(
+            f"The model does not run on this GPU. {error} To export for another board without "
+            "this check, hide the GPU with CUDA_VISIBLE_DEVICES=-1."
+        ) from error
+
+
+def _build_and_check(job: Job) -> Compiled:
     facts: dict[str, int | str] = {"jetpack": str(job.target.options["jetpack"])}
     try:
         backend = TensorRt(job.bundle, Settings())

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from edgeyard.errors import PrerequisiteError, gist, needs_extra
+from edgeyard.runtimes.device_error import DeviceError
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,9 @@ def open_gpu() -> Gpu:
             raise
 
 
-def _failure(action: str, said: object) -> PrerequisiteError:
-    return PrerequisiteError(
+def _failure(action: str, said: object, opened: bool = True) -> DeviceError | PrerequisiteError:
+    """Only a failure to open the GPU at all means that there is none."""
+    return (DeviceError if opened else PrerequisiteError)(
         f"{action} failed: {said}. Check that there is a GPU with free memory, and that the "
         "package has the major version of its CUDA. `edgeyard doctor` says more."
     )
@@ -92,7 +94,8 @@ class _Bindings(Gpu):
         except RuntimeError as error:  # it cannot load the driver's library
             status, results = gist(error), []
         if status != self._runtime.cudaError_t.cudaSuccess:
-            raise _failure(f"cuda-bindings' {name}", getattr(status, "name", status))
+            opened = name != "cudaGetDeviceProperties"
+            raise _failure(f"cuda-bindings' {name}", getattr(status, "name", status), opened)
         return results[0] if results else None
 
     def _make(self, owner: ExitStack, free: str, name: str, *arguments: object) -> Any:
@@ -141,7 +144,7 @@ class _Bindings(Gpu):
         mode = self._runtime.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
         self._call("cudaStreamBeginCapture", stream, mode)
         queued = work()
-        with suppress(PrerequisiteError):
+        with suppress(DeviceError):
             graph = self._make(owner, "cudaGraphDestroy", "cudaStreamEndCapture", stream)
             if queued:
                 ready = self._make(owner, "cudaGraphExecDestroy", "cudaGraphInstantiate", graph, 0)
@@ -156,6 +159,9 @@ class _PyCuda(Gpu):
         try:
             driver.init()
             gpu = driver.Device(0)
+        except driver.Error as error:
+            raise _failure("pycuda", gist(error), opened=False) from error
+        try:
             self._context = gpu.retain_primary_context()  # the one that TensorRT uses
         except driver.Error as error:
             raise _failure("pycuda", gist(error)) from error

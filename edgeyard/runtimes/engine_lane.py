@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from edgeyard.bundle import Tensors
-from edgeyard.errors import PrerequisiteError, gist, some
+from edgeyard.errors import gist, some
 from edgeyard.runtimes.cuda import Buffer, Gpu
+from edgeyard.runtimes.device_error import DeviceError
 from edgeyard.runtimes.engine_builder import logger_for
 
 _NUMPY_TYPES = {"FLOAT": "float32", "HALF": "float16"}
 _STAGES = ("input copy", "compute", "output copy")
 
 
-def failure(trt: ModuleType, action: str) -> PrerequisiteError:
+def failure(trt: ModuleType, action: str) -> DeviceError:
     said = some(map(gist, logger_for(trt).errors[-2:]))
-    return PrerequisiteError(f"TensorRT could not {action} ({said}). Check the GPU's free memory.")
+    return DeviceError(f"TensorRT could not {action} ({said}). Check the GPU's free memory.")
 
 
 class Lane:

@@ -1,5 +1,10 @@
-"""Where engines and kernel timings are kept between runs."""
+"""Where engines and kernel timings are kept between runs.
 
+An engine's name is `KEY.CHECKSUM.engine`. TensorRT loads a file whose weights are damaged, and the
+probe need not touch those weights.
+"""
+
+import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,35 +13,52 @@ from edgeyard import storage
 from edgeyard.bundle import ENGINES, Bundle
 
 
-def _in_cache(name: str) -> Path | None:
-    with suppress(OSError):  # a board's root may be read-only
-        return storage.cache_dir(ENGINES) / name
-    return None
+def stored(bundle: Bundle, key: str) -> Iterator[tuple[Path, bytes]]:
+    """Each undamaged engine with that key, and its contents."""
+    for folder in (bundle.path / ENGINES, storage.cache_path(ENGINES)):
+        for path in _with_key(folder, key):
+            try:
+                engine = path.read_bytes()
+            except OSError:
+                continue
+            if path.name == _name(key, engine):
+                yield path, engine
 
 
-def stored(bundle: Bundle, name: str) -> Iterator[Path]:
-    if (beside := bundle.path / ENGINES / name).is_file():
-        yield beside
-    if (cached := _in_cache(name)) and cached.is_file():
-        yield cached
-
-
-def keep(bundle: Bundle, name: str, engine: bytes) -> Path:
+def keep(bundle: Bundle, key: str, engine: bytes) -> Path:
     """In the bundle, or in the cache if the bundle cannot be written."""
+    name = _name(key, engine)
     try:
-        return _write(bundle.path / ENGINES / name, engine)
+        return _write(bundle.path / ENGINES / name, key, engine)
     except OSError:
-        return _write(storage.cache_dir(ENGINES) / name, engine)
+        return _write(storage.cache_entry(ENGINES, name), key, engine)
 
 
-def _write(path: Path, engine: bytes) -> Path:
+def is_lasting(bundle: Bundle, path: Path) -> bool:
+    """False for an engine that neither the bundle nor the cache could take."""
+    return path.parent in (bundle.path / ENGINES, storage.cache_path(ENGINES))
+
+
+def timing_cache(runtime: str) -> Path:
+    """One for all bundles, since networks share kernels."""
+    return storage.cache_entry(ENGINES, f"{storage.short_hash(runtime)}.timings")
+
+
+def _name(key: str, engine: bytes) -> str:
+    return f"{key}.{hashlib.sha256(engine).hexdigest()[:16]}.engine"
+
+
+def _with_key(folder: Path, key: str) -> list[Path]:
+    with suppress(OSError):
+        return sorted(folder.glob(f"{key}.*.engine"))
+    return []
+
+
+def _write(path: Path, key: str, engine: bytes) -> Path:
     with storage.replacing(path) as scratch:
         scratch.write_bytes(engine)
     for folder in (path.parent, path.parent.parent):  # so that the new names outlast a power cut
         storage.flush(folder)
+    for refused in set(_with_key(path.parent, key)) - {path}:
+        refused.unlink(missing_ok=True)
     return path
-
-
-def timing_cache(runtime: str) -> Path | None:
-    """One for all bundles, since networks share kernels."""
-    return _in_cache(f"{storage.short_hash(runtime)}.timings")

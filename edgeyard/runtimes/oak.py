@@ -14,6 +14,7 @@ from edgeyard import targets
 from edgeyard.bundle import BLOB, Bundle, Tensors
 from edgeyard.errors import InputError, PrerequisiteError, VerificationError, gist
 from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings, probe_problem
+from edgeyard.runtimes.device_error import DeviceError
 from edgeyard.runtimes.oak_camera import add_camera
 
 ANSWER_TIMEOUT_S, RESTART_S = 20.0, 30.0
@@ -110,7 +111,7 @@ class Oak(Backend):
             self._disconnect()
             if not isinstance(error, _FAULTS):
                 raise
-            raise PrerequisiteError(
+            raise DeviceError(
                 f"The OAK stopped working ({self._lost}). Check its cable and its power, and load "
                 "the bundle again."
             ) from error

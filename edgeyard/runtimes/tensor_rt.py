@@ -69,18 +69,25 @@ class TensorRt(Backend):
         if core not in range(cores := self._runtime.num_DLA_cores):
             advice = f"Give --dla from 0 to {cores - 1}." if cores else "Leave out --dla."
             raise InputError(f"{self._built_for} has {cores or 'no'} DLA cores. {advice}")
-        if self._bundle.manifest.precision == "fp32":
+        manifest = self._bundle.manifest
+        if manifest.precision == "fp32":
             raise InputError("A DLA has no FP32. Export with --precision fp16 or int8.")
+        if manifest.precision == "int8" and DLA_GRAPH not in manifest.files:
+            raise InputError(
+                f"{self._bundle.path} has no INT8 graph for a DLA: a DLA quantises every tensor, "
+                "and export leaves that graph out when it misses the budget. Leave out --dla, or "
+                "export with --precision fp16 or a larger --max-drop."
+            )
         self._runtime.DLA_core = core
 
     def _load_or_build(self, may_build: bool) -> Path:
         bundle, manifest, on_dla = self._bundle, self._bundle.manifest, self._dla is not None
         by_cache = on_dla and manifest.precision == "int8" and has_precision_flags(self._trt)
         sources = (DLA_GRAPH, CALIBRATION_CACHE) if by_cache else (GRAPH,)
-        key = storage.short_hash(self._built_for, *map(manifest.files.get, sources))
-        name = f"{key}{'.dla' if on_dla else ''}.engine"
-        for path in engine_store.stored(bundle, name):
-            if self._activate(path.read_bytes()) and not probe_problem(self, bundle):
+        built_from = manifest.precision, manifest.fp32_nodes, *map(manifest.files.get, sources)
+        key = storage.short_hash(self._built_for, *built_from) + "-dla" * on_dla
+        for path, engine in engine_store.stored(bundle, key):
+            if self._activate(engine) and not probe_problem(self, bundle):
                 return path
             self.close()
         if not may_build:
@@ -106,7 +113,7 @@ class TensorRt(Backend):
                 f"The engine from {self.description} is wrong on the bundle's probe, and was not "
                 f"kept: {problem}. {advice}"
             )
-        return engine_store.keep(bundle, name, engine)
+        return engine_store.keep(bundle, key, engine)
 
     def _activate(self, serialized: bytes) -> bool:
         """False for an engine that is damaged, or from another GPU or version."""
@@ -193,4 +200,9 @@ def build_ahead(bundle: Bundle, dla: int | None = None) -> tuple[Path, str, Devi
     if bundle.manifest.target != "tensorrt":
         raise InputError(f"{bundle.path} is for {bundle.manifest.target}, and needs no build step.")
     with closing(TensorRt(bundle, Settings(dla=dla))) as backend:
+        if not engine_store.is_lasting(bundle, backend.engine_path):
+            raise InputError(
+                f"The engine cannot be kept: neither {bundle.path} nor {storage.cache_path()} can "
+                "be written. Set EDGEYARD_CACHE to a folder that can."
+            )
         return backend.engine_path, backend.description, backend.device_facts()

@@ -71,7 +71,9 @@ def wheels_for(board: Platform, extras: Collection[str]) -> Path:
             "glibc. On a Jetson, install JetPack 6 or later."
         )
     wanted = requirements(board, extras)
-    folder = storage.cache_dir("wheels") / storage.short_hash(board.pip_options(), wanted)
+    folder = storage.cache_entry("wheels", storage.short_hash(board.pip_options(), wanted))
+    if folder.exists():  # a read-only cache could not hold the lock
+        return folder
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             logging.getLogger("edgeyard").info(

@@ -26,11 +26,11 @@ def libraries() -> Path:
             "The offline MyriadX compiler runs only on x86-64 Linux. Export there and copy the "
             "bundle, or upload the model to Luxonis with --compiler blobconverter."
         )
-    root = storage.cache_dir("toolchains")
-    folder = root / f"openvino-{VERSION}"
-    with FileLock(root / "lock"):
-        if not folder.exists():
-            _install(folder)
+    folder = storage.cache_entry("toolchains", f"openvino-{VERSION}")
+    if not folder.exists():
+        with FileLock(folder.with_name("lock")):
+            if not folder.exists():
+                _install(folder)
     return folder
 
 
