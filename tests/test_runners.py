@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
@@ -70,6 +71,31 @@ def test_a_stream_keeps_its_order(runner):
     streamed = list(runner.stream(samples))
     assert [id(inputs) for inputs, _ in streamed] == list(map(id, samples))
     assert all(is_right(runner, inputs["x"], answer) for inputs, answer in streamed)
+
+
+def test_a_generator_may_refill_one_array(runner):
+    def refilled(x):
+        for seed in range(60):
+            x[...] = tiny.sample(seed)
+            yield {"x": x}
+
+    infer = runner.backend.infer
+    runner.backend.infer = lambda feeds: time.sleep(0.002) or infer(feeds)  # a device takes a while
+    for seed, (inputs, answer) in enumerate(runner.stream(refilled(X.copy()))):
+        assert np.array_equal(inputs["x"], tiny.sample(seed))
+        assert is_right(runner, tiny.sample(seed), answer)
+    assert seed == 59
+
+
+def test_a_stream_answers_what_came_before_its_source_failed(runner):
+    def failing():
+        yield from ({"x": tiny.sample(seed)} for seed in range(3))
+        raise EOFError
+
+    answers = []
+    with pytest.raises(EOFError):
+        answers.extend(runner.stream(failing()))
+    assert len(answers) == 3
 
 
 def test_threads_share_a_runner_and_answers_are_never_overwritten(runner):

@@ -1,7 +1,5 @@
 """The commands that execute a bundle."""
 
-import sys
-from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +32,7 @@ def run(
     radar: arguments.Radar = None,
     horizon: arguments.Horizon = None,
     intrinsics: arguments.IntrinsicsText = None,
+    bit_depth: arguments.BitDepth = None,
     threads: arguments.Threads = None,
     emulate: Annotated[
         bool, typer.Option("--emulate", help="Compute on the CPU, rounding as the target does.")
@@ -53,32 +52,26 @@ def run(
     from edgeyard.runtimes.backend import Settings
     from edgeyard.runtimes.camera_samples import CameraSamples
     from edgeyard.runtimes.runner import Runner
+    from edgeyard.storage import printable
     from edgeyard.tasks import task_for
     from edgeyard.tasks.samples import Extras, Samples
 
     live = source == CAMERA
     if frames and not live:
         raise InputError(f"--frames is for the camera, and INPUT is {source}. Leave it out.")
-    extras = Extras(horizon, arguments.numbers(intrinsics, 4, "--intrinsics"), radar, prompt)
+    camera = arguments.numbers(intrinsics, 4, "--intrinsics")
+    extras = Extras(horizon, camera, radar, prompt, bit_depth=bit_depth)
     opened = edgeyard.Bundle.open(bundle)
-    task, count = task_for(opened), 0
+    task = task_for(opened)
     samples = CameraSamples(task, extras, frames) if live else Samples(Path(source), task, extras)
     settings = Settings(threads, dla=dla, device=device, camera=live)
     with Runner(opened, settings, emulate, task) as runner:
         if isinstance(samples, CameraSamples):
             samples.frames = runner.frames()
-        with suppress(KeyboardInterrupt) if live else nullcontext():  # it ends a camera's run
-            for _ in tables.progress(apply(runner, samples, out, emulate, mods), samples.count):
-                count += 1
-        print(
-            f"Wrote the answers for {count} of {source} to {out}, by {runner.backend.description}"
-        )
+        count = apply(runner, samples, out, emulate, mods, tables.progress)
+        wrote = f"Wrote the answers for {count} of {source} to {out}"
+        print(f"{printable(wrote)}, by {runner.backend.description}")
     tables.warn_if_untrained(opened.manifest.model)
-    if not live and count < samples.count - 1:
-        print(
-            f"Only {count} of the {samples.count} frames that it lists were readable.",
-            file=sys.stderr,
-        )
 
 
 def build(bundle: arguments.BundlePath, dla: Dla = None) -> None:

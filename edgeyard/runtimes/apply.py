@@ -1,33 +1,40 @@
 """Running a bundle over files, and writing the answers."""
 
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError
 from edgeyard.manifest import UNTRAINED
-from edgeyard.runtimes.runner import Runner
+from edgeyard.runtimes.camera_samples import CameraSamples
+from edgeyard.runtimes.overlap import overlapped
+from edgeyard.runtimes.runner import Runner, require_finite
 from edgeyard.tasks.base import Inputs
 from edgeyard.tasks.data_sets import FRAME_FOLDERS
 from edgeyard.tasks.outputs import OutputFolder
 from edgeyard.tasks.samples import Samples
 
-Item = TypeVar("Item")
+# A sample's name, its inputs, and its tensors on their way into or out of the model.
+_Frame = tuple[str, Inputs, Tensors]
 # Samples that may wait on either side of the model. This is what keeps memory flat.
 _AHEAD = 4
 
 
 def apply(
-    runner: Runner, samples: Samples, out: Path, emulated: bool, mods: bool = False
-) -> Iterator[str]:
-    """Yields each sample's name once its answer is written. Files move while the model runs."""
+    runner: Runner,
+    samples: Samples,
+    out: Path,
+    emulated: bool,
+    mods: bool = False,
+    progress: Callable[[Iterable[None], int], Iterable[None]] = lambda steps, _: steps,
+) -> int:
+    """Write each sample's answer, and return how many. Files move while the model runs."""
     manifest, task = runner.manifest, runner.task
     if mods and (not manifest.task or manifest.task.classes != ("obstacle", "water", "sky")):
         raise InputError("MODS scores masks of obstacle, water and sky. Leave out --mods.")
     record = {
+        "bundle_id": manifest.id,
         "model": manifest.model.model_dump(),
         "target": manifest.target,
         "precision": manifest.precision,
@@ -37,32 +44,28 @@ def apply(
     }
     note = UNTRAINED if manifest.model.untrained else ""
     place = samples.place.parent if samples.place.name in FRAME_FOLDERS else samples.place
+    live, count = isinstance(samples, CameraSamples), 0
 
-    def write(name: str, inputs: Inputs, outputs: Future[Tensors]) -> str:
-        answer = task.finish(outputs.result(), inputs)
+    def infer(frame: _Frame) -> _Frame:
+        name, inputs, feeds = frame
+        return name, inputs, require_finite(task, runner.backend.infer(feeds), name)
+
+    def write(frame: _Frame) -> None:
+        nonlocal count
+        name, inputs, outputs = frame
+        answer = task.finish(outputs, inputs)
         task.save(folder, name, inputs, answer)
         if mods:
             folder.save_for_mods(place.name, name, answer["mask"])
-        return name
+        count += 1
 
     prepared = ((name, inputs, runner.prepare(inputs)) for name, inputs in samples)
     with (
-        OutputFolder(out, record, note, samples.video_fps) as folder,
-        ThreadPoolExecutor(1) as writer,
-        ThreadPoolExecutor(runner.backend.lanes) as device,
+        OutputFolder(out, record, note, samples.video_fps, live) as folder,
+        suppress(KeyboardInterrupt) if live else nullcontext(),  # it ends a camera's run
+        closing(overlapped(infer, prepared, runner.backend.lanes, _AHEAD)) as inferred,
+        closing(overlapped(write, inferred, 1, _AHEAD)) as written,
     ):
-        writing: deque[Future[str]] = deque()
-        for name, inputs, feeds in _read_ahead(prepared):
-            outputs: Future[Tensors] = device.submit(runner.backend.infer, feeds)
-            writing.append(writer.submit(write, name, inputs, outputs))
-            if len(writing) > _AHEAD:
-                yield writing.popleft().result()
-        yield from (written.result() for written in writing)
-
-
-def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:
-    with ThreadPoolExecutor(1) as reader:
-        reading = deque(reader.submit(next, items, None) for _ in range(_AHEAD))
-        while (item := reading.popleft().result()) is not None:
-            reading.append(reader.submit(next, items, None))
-            yield item
+        for _ in progress(written, samples.count):
+            pass
+    return count

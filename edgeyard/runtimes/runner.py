@@ -1,20 +1,20 @@
 """Loading a bundle and calling it."""
 
+import copy
 import importlib
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from edgeyard.bundle import Bundle, Tensors
-from edgeyard.errors import InputError, needs_extra
+from edgeyard.errors import InputError, VerificationError, needs_extra
 from edgeyard.runtimes.backend import Backend, Settings
+from edgeyard.runtimes.overlap import overlapped
 from edgeyard.runtimes.static_stage import StaticStage
 from edgeyard.tasks import task_for
-from edgeyard.tasks.base import Inputs, Task
+from edgeyard.tasks.base import FrameTask, Inputs, Task
 
 _BACKENDS = {
     "onnxruntime": "edgeyard.runtimes.onnx_runtime",
@@ -42,6 +42,28 @@ def open_backend(bundle: Bundle, settings: Settings, emulate: bool = False) -> B
     return module.open_backend(bundle, settings)
 
 
+def require_finite(task: Task, outputs: Tensors, frame: str | None = None) -> Tensors:
+    """Return the outputs, unless they hold NaN or infinity, which decode as class 0 or no box.
+
+    A model with no task is exempt, since its caller sees the numbers themselves.
+    """
+    for name, output in outputs.items() if isinstance(task, FrameTask) else ():
+        if not np.isfinite(output).all():
+            raise VerificationError(
+                f"The model's '{name}' holds NaN or infinity on "
+                f"{f'frame {frame}' if frame else 'this frame'}, so there is no answer. Check the "
+                "source model on that frame, or export with a wider --precision."
+            )
+    return outputs
+
+
+def _snapshot(inputs: Inputs) -> Inputs:
+    return {
+        name: np.array(given) if isinstance(given, memoryview) else copy.deepcopy(given)
+        for name, given in inputs.items()
+    }
+
+
 class Runner:
     """A loaded bundle. Call it with its inputs by name, from any thread."""
 
@@ -58,6 +80,10 @@ class Runner:
         feeds = self.task.prepare(inputs)
         return self.static(feeds) if self.static else feeds
 
+    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+        """The answer, from the per-frame graph's outputs."""
+        return self.task.finish(require_finite(self.task, outputs), inputs)
+
     @property
     def backend(self) -> Backend:
         if self._backend is None:
@@ -69,22 +95,22 @@ class Runner:
             raise InputError(
                 f"Pass each input by name, as in runner({self.task.input_names[0]}=...)."
             )
-        return self.task.finish(self.backend.infer(self.prepare(inputs)), inputs)
+        return self.finish(self.backend.infer(self.prepare(inputs)), inputs)
 
     def stream(self, samples: Iterable[Inputs]) -> Iterator[tuple[Inputs, dict[str, np.ndarray]]]:
-        """Each sample with its answer, in order, overlapping as many as the device can."""
-        lanes = self.backend.lanes
-        if lanes == 1:
-            yield from ((inputs, self(**inputs)) for inputs in samples)
-            return
-        pending: deque[tuple[Inputs, Future]] = deque()
-        with ThreadPoolExecutor(lanes) as pool:
-            for inputs in samples:
-                pending.append((inputs, pool.submit(self, **inputs)))
-                if len(pending) == lanes:
-                    oldest, answer = pending.popleft()
-                    yield oldest, answer.result()
-            yield from ((inputs, answer.result()) for inputs, answer in pending)
+        """Each sample with its answer, in order, overlapping as many as the device can.
+
+        A generator may refill its arrays, so where frames overlap its samples are copied.
+        """
+
+        def answered(inputs: Inputs) -> tuple[Inputs, dict[str, np.ndarray]]:
+            return inputs, self(**inputs)
+
+        if (lanes := self.backend.lanes) == 1:
+            yield from map(answered, samples)
+        else:
+            steady = samples if isinstance(samples, list | tuple) else map(_snapshot, samples)
+            yield from overlapped(answered, steady, lanes, lanes)
 
     def frames(self) -> Iterator[np.ndarray]:
         """The camera's newest frame each time, as uint8 RGB, if loaded with `camera=True`."""

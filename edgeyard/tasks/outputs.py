@@ -1,9 +1,11 @@
 """The folder that `edgeyard run` writes."""
 
 import csv
-import json
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import io
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,58 +13,163 @@ import cv2
 import numpy as np
 from PIL import Image, PngImagePlugin
 
+from edgeyard import storage
 from edgeyard.bundle import Tensors
-from edgeyard.errors import InputError, PrerequisiteError
+from edgeyard.errors import InputError
+from edgeyard.storage import folders
+from edgeyard.tasks import images
+from edgeyard.tasks.run_record import RECORD, read_record, unchanged_files, write_record
 from edgeyard.tasks.tables import inert
 
-RECORD = "run.json"
-_FORMAT = "edgeyard-run"
+log = logging.getLogger("edgeyard")
 # Obstacles black, water red and sky green.
 _MODS_BGR = np.array([(0, 0, 0), (0, 0, 255), (0, 255, 0)], np.uint8)
-_WRITTEN = (RECORD, "masks", "mods", "overlays", "outputs", "overlay.mp4", "predictions.csv")
+# The fields of a record that say what gave the answers.
+_MAKER = ("bundle_id", "emulated")
 
 
-def is_from_a_run(folder: Path) -> bool:
-    record = folder / RECORD
-    return record.is_file() and _FORMAT.encode() in record.read_bytes()
+def is_from_a_run(masks: Path) -> bool:
+    """Whether a folder of masks holds a run's predictions, and so no labels."""
+    masks = masks.absolute()
+    record = read_record(masks.parent) if masks.name == "masks" else None
+    if record is None:
+        return False
+    found = {f"masks/{path.name}" for path in images.files_by_name(masks, images.SUFFIXES).values()}
+    if "files" in record:
+        predicted = unchanged_files(masks.parent, "masks/")
+        problem = (
+            "holds both predictions and other masks" if predicted and found - predicted else ""
+        )
+    else:  # version 1 lists no files, but always drew overlays beside its masks
+        predicted = set()
+        drawn = any((masks.parent / name).exists() for name in ("overlays", "overlay.mp4"))
+        problem = "may hold predictions" if found and drawn else ""
+    if problem:
+        raise InputError(
+            f"{masks} {problem}, by the {RECORD} beside it. If all of them are labels, delete "
+            f"{RECORD}. If not, move the predictions away."
+        )
+    return bool(predicted)
 
 
-class OutputFolder(ExitStack):
-    """Writes answers. `note` says what a reader must know of them, and goes on each."""
+class OutputFolder:
+    """Stages answers, which take the place of the last run's when its `with` block succeeds.
+
+    `note` says what a reader must know of them, and goes on each. A `live` run cannot be repeated.
+    """
 
     def __init__(
-        self, path: Path, record: Mapping[str, Any], note: str, video_fps: float | None
+        self,
+        path: Path,
+        record: Mapping[str, Any],
+        note: str,
+        video_fps: float | None,
+        live: bool = False,
     ) -> None:
-        super().__init__()
         self.path, self.note, self._video_fps = path, note, video_fps
+        self._record, self._live = record, live
         self._video: Any = None
         self._table: Any = None
-        self._require_ours()
-        path.mkdir(parents=True, exist_ok=True)
-        text = json.dumps({"format": _FORMAT, **record, "note": note}, indent=1)
-        (path / RECORD).write_text(text + "\n", encoding="utf-8")
+        self._open_files = ExitStack()
+        self._folders: set[Path] = set()
+        # The folder of the MODS sequence that this run writes.
+        self._mods: str | None = None
+        # Once a write has failed, the staged files cannot be trusted.
+        self._failure: BaseException | None = None
 
-    def _require_ours(self) -> None:
-        # A data set keeps its labels in `masks` too.
-        if is_from_a_run(self.path):
-            return
-        for name in _WRITTEN:
-            if (self.path / name).exists():
-                raise InputError(f"{self.path / name} is not from a run. Choose another -o.")
+    def __enter__(self) -> "OutputFolder":
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is not a folder. Choose another -o.")
+        with ExitStack() as stack:
+            self._stage = stack.enter_context(folders.staging(self.path, "run"))
+            if read_record(self.path) is None:
+                folders.require_free(self.path, RECORD)
+            self._earlier = unchanged_files(self.path)
+            self._staging = stack.pop_all()
+        return self
 
-    def _file(self, kind: str, name: str) -> Path:
-        path = self.path / kind / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._staging:
+            with suppress(Exception), self._guarded():
+                self._open_files.close()
+            if self._failure:
+                raise self._failure
+            if any(self._stage.iterdir()):
+                if error is None:
+                    self._publish(complete=True)
+                else:
+                    with suppress(OSError, InputError):  # the first error is the one to tell
+                        self._keep_unfinished()
+
+    def _publish(self, complete: bool) -> None:
+        earlier = read_record(self.path)
+        # Hashed again, since someone may have corrected a mask while this ran.
+        ours = unchanged_files(self.path)
+        kept = {}
+        if earlier and self._mods and all(earlier.get(x) == self._record.get(x) for x in _MAKER):
+            # The MODS evaluator reads every sequence from one folder, and a run gives one.
+            others = (x for x in ours if x.startswith("mods/") and not x.startswith(self._mods))
+            kept = {name: earlier["files"][name] for name in sorted(others)}
+        self._write_record(complete, kept)
+        folders.publish(self._stage, self.path, [RECORD, *(ours - kept.keys())] if earlier else [])
+
+    def _write_record(self, complete: bool, kept: Mapping[str, str]) -> None:
+        write_record(self._stage, {**self._record, "note": self.note, "complete": complete}, kept)
+
+    def _keep_unfinished(self) -> None:
+        """A failed run replaces nothing. Its answers are kept where they need not."""
+        if read_record(self.path) is None:
+            self._publish(complete=False)
+            log.info("The answers so far are in %s", self.path)
+        elif self._live:
+            self._write_record(complete=False, kept={})
+            aside = self._stage.rename(self.path / time.strftime("unfinished-%Y%m%d-%H%M%S"))
+            log.info("The answers so far are in %s", aside)
+
+    @contextmanager
+    def _guarded(self, name: str = "") -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:  # it names a staged file, or none
+            renamed = OSError(error.errno, error.strerror, str(self.path / name))
+            self._failure = self._failure or renamed
+            raise renamed from None
+        except BaseException as error:
+            self._failure = self._failure or error
+            raise
+
+    def _claim(self, name: str) -> Path:
+        """Where to stage that file. Raises if it would harm a file that no run wrote."""
+        staged = self._stage / name
+        if staged.parent not in self._folders:
+            if staged.parent != self._stage:
+                self._require_no_foreign_folder(name.rpartition("/")[0])
+            staged.parent.mkdir(parents=True, exist_ok=True)
+            self._folders.add(staged.parent)
+        if name not in self._earlier:
+            folders.require_free(self.path, name)
+        return staged
+
+    def _require_no_foreign_folder(self, name: str) -> None:
+        # A data set keeps its labels in `masks` too, and not always under the frames' own names.
+        has_ours = any(earlier.startswith(f"{name}/") for earlier in self._earlier)
+        if not has_ours and any(storage.files_in([self.path / name])):
+            raise InputError(
+                f"{self.path / name} is not from a run that {RECORD} lists. Move it, or choose "
+                "another -o."
+            )
+
+    def _save(self, name: str, contents: Any) -> None:
+        with self._guarded(name):
+            self._claim(name).write_bytes(contents)
 
     def save_mask(self, name: str, mask: np.ndarray) -> None:
-        path = self._file("masks", f"{name}.png")
         if not self.note:  # OpenCV is three times as fast, but cannot write text
-            path.write_bytes(cv2.imencode(".png", mask)[1])
-            return
-        text = PngImagePlugin.PngInfo()
+            return self._save(f"masks/{name}.png", cv2.imencode(".png", mask)[1])
+        text, encoded = PngImagePlugin.PngInfo(), io.BytesIO()
         text.add_text("Warning", self.note)
-        Image.fromarray(mask).save(path, pnginfo=text, compress_level=1)
+        Image.fromarray(mask).save(encoded, "PNG", pnginfo=text, compress_level=1)
+        self._save(f"masks/{name}.png", encoded.getbuffer())
 
     def save_overlay(self, name: str, picture: np.ndarray) -> None:
         picture = cv2.cvtColor(picture, cv2.COLOR_RGB2BGR)
@@ -70,28 +177,37 @@ class OutputFolder(ExitStack):
             cv2.rectangle(picture, (0, 0), (picture.shape[1], 18), (0, 0, 0), cv2.FILLED)
             cv2.putText(picture, self.note, (4, 13), cv2.FONT_HERSHEY_SIMPLEX, 0.4, (255, 255, 255))
         if self._video_fps is None:
-            self._file("overlays", f"{name}.jpg").write_bytes(cv2.imencode(".jpg", picture)[1])
-            return
-        if self._video is None:
-            path, codec = self.path / "overlay.mp4", cv2.VideoWriter.fourcc(*"mp4v")
-            self._video = cv2.VideoWriter(str(path), codec, self._video_fps, picture.shape[1::-1])
-            self.callback(self._video.release)
-            if not self._video.isOpened():
-                raise PrerequisiteError(f"OpenCV cannot write {path}. Install it with FFmpeg.")
-        self._video.write(picture)
+            encoded, contents = cv2.imencode(".jpg", picture)
+            if not encoded:
+                raise InputError(f"The frame {name} is too large for a JPEG file. Scale it down.")
+            return self._save(f"overlays/{name}.jpg", contents)
+        with self._guarded("overlay.mp4"):
+            if self._video is None:
+                from edgeyard.tasks.overlay_video import OverlayVideo
+
+                file = self._open_files.enter_context(self._claim("overlay.mp4").open("wb"))
+                self._video = OverlayVideo(file, self._video_fps, picture.shape)
+                self._open_files.callback(self._video.close)
+            self._video.add(picture)
 
     def save_for_mods(self, sequence: str, name: str, mask: np.ndarray) -> None:
-        picture = cv2.imencode(".png", _MODS_BGR[mask])[1]
-        self._file("mods", f"{sequence}/{name}.png").write_bytes(picture)
+        self._mods = f"mods/{sequence}/"
+        self._save(f"{self._mods}{name}.png", cv2.imencode(".png", _MODS_BGR[mask])[1])
 
     def save_arrays(self, name: str, arrays: Tensors) -> None:
         contents: dict[str, Any] = dict(arrays)
-        np.savez(self._file("outputs", f"{name}.npz"), **contents)
+        with self._guarded(file := f"outputs/{name}.npz"):
+            np.savez(self._claim(file), **contents)
 
     def add_rows(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         note = [self.note] if self.note else []
-        if self._table is None:
-            file = (self.path / "predictions.csv").open("w", newline="", encoding="utf-8")
-            self._table = csv.writer(self.enter_context(file))
-            self._table.writerow([*columns, *(["note"] if note else [])])
-        self._table.writerows([*map(inert, row), *note] for row in rows)
+        with self._guarded("predictions.csv"):
+            if self._table is None:
+                file = self._claim("predictions.csv").open("w", newline="", encoding="utf-8")
+                self._table = csv.writer(self._open_files.enter_context(file))
+                self._table.writerow([*columns, *(["note"] if note else [])])
+            self._table.writerows([*map(_cell, row), *note] for row in rows)
+
+
+def _cell(value: object) -> object:
+    return inert(storage.printable(value) if isinstance(value, str) else value)
