@@ -1,8 +1,11 @@
 """Training, and scoring what it made."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from PIL import Image
 
 import edgeyard
 from edgeyard import InputError
+from edgeyard.storage import folders
 from tests.test_grounding import SMALL, tokenizer  # noqa: F401
 
 TINY = {"backbone": "timm/test_resnet", "mixer": "C", "enricher": ""}
@@ -41,6 +45,33 @@ def test_an_earlier_run_is_never_overwritten(trained):
     other = {"options": TINY, "size": (96, 96), "resume": True, **QUICK}
     with pytest.raises(InputError, match="another model, size or classes"):
         edgeyard.train("ewasr_resnet18_imu", data="synthetic", out=trained.parent, **other)
+
+
+def test_resuming_in_a_moved_folder_keeps_the_best_and_never_saves_in_place(
+    trained, tmp_path, monkeypatch
+):
+    out = shutil.copytree(trained.parent, tmp_path / "moved")
+    state = torch.load(out / "last.ckpt")
+    for callback in state["callbacks"].values():
+        if callback.get("monitor"):  # a loss that no further epoch can beat
+            callback["best_model_score"] = callback["kth_value"] = torch.tensor(-1.0)
+    torch.save(state, out / "last.ckpt")
+    before = {name: (out / name).read_bytes() for name in ("best.ckpt", "last.ckpt")}
+    settings = {"options": TINY, "size": (64, 64), "epochs": 3, "resume": True, **QUICK}
+
+    def resume():
+        edgeyard.train("ewasr_resnet18_imu", data="synthetic:16", out=out, **settings)
+        return {name: (out / name).read_bytes() for name in before}
+
+    with folders.locked(out, "test"), pytest.raises(InputError, match="Another training run"):
+        resume()
+    # The old file stays whole under a second name only if the new one is renamed over it.
+    os.link(out / "last.ckpt", tmp_path / "old.ckpt")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as another_file_system:
+        monkeypatch.setattr(tempfile, "tempdir", another_file_system)
+        after = resume()
+    assert (tmp_path / "old.ckpt").read_bytes() == before["last.ckpt"] != after["last.ckpt"]
+    assert after["best.ckpt"] == before["best.ckpt"]
 
 
 def test_nanomvg_carries_its_tokenizer_and_keeps_frozen_parts(tokenizer, tmp_path):  # noqa: F811

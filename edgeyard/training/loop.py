@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from edgeyard.tasks.synthetic import is_synthetic
 from edgeyard.training.batches import Examples, collate
 from edgeyard.training.learner import OPTIMIZERS, Learner
 from edgeyard.training.objectives import OBJECTIVES
+from edgeyard.training.saving import AtomicCheckpointIO, BestCheckpoint, FolderLock
 from edgeyard.training.subject import create_subject
 
 log = logging.getLogger("edgeyard")
@@ -46,6 +48,7 @@ def train(
     size: Sequence[int] | None = None,
     classes: Sequence[str] | None = None,
     tokenizer: PathLike | None = None,
+    bit_depth: int | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
     optimizer: str | None = None,
@@ -83,7 +86,8 @@ def train(
     objective = OBJECTIVES[task.spec.kind](task.spec)
     given: dict[str, Any] = {k: v for k, v in (asked | {"optimizer": optimizer}).items() if v}
     plan = replace(objective.schedule, **given)
-    training, validation = _split(Path(data), Path(val_data) if val_data else None, task)
+    extras = Extras(bit_depth=bit_depth)
+    training, validation = _split(Path(data), Path(val_data) if val_data else None, task, extras)
     if len(training) < 2 * devices * nodes:  # a norm needs two samples
         raise InputError(f"{data} leaves {len(training)} samples to train on. Add more.")
     log.info(
@@ -95,8 +99,11 @@ def train(
     loading = {"batch_size": batch, "num_workers": max(0, workers), "collate_fn": collate}
     watch = {"monitor": "validation_loss"}
     saving: dict[str, Any] = {"dirpath": out, "enable_version_counter": False}
+    lock = ExitStack()
     callbacks = [
-        ModelCheckpoint(filename=BEST, save_weights_only=True, **saving, **watch),
+        # Another run may have finished there while this one read its data.
+        FolderLock(out, lock, lambda: _last_checkpoint(out, resume)),
+        BestCheckpoint(filename=BEST, save_weights_only=True, **saving, **watch),
         ModelCheckpoint(filename=LAST, **saving),
         *([EarlyStopping(patience=plan.patience, **watch)] if plan.patience else []),
     ]
@@ -111,6 +118,7 @@ def train(
             precision=_PRECISIONS[precision],
             max_epochs=plan.epochs,
             callbacks=callbacks,
+            plugins=[AtomicCheckpointIO()],
             logger=CSVLogger(out, name="logs"),
             num_sanity_val_steps=0,
             enable_progress_bar=False,
@@ -118,7 +126,7 @@ def train(
         )
     except (MisconfigurationException, ValueError) as error:
         raise InputError(f"Check --accelerator and --devices: {gist(error, 2)}") from error
-    with warnings.catch_warnings():
+    with lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning|torch")  # advice on settings we chose
         try:
             trainer.fit(
@@ -135,6 +143,8 @@ def train(
 
 def _last_checkpoint(out: Path, resume: bool) -> Path | None:
     last = out / f"{LAST}.ckpt"
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is not a folder. Choose another -o.")
     if resume and not last.is_file():
         raise InputError(f"{out} has no run to resume. Leave out --resume.")
     if not resume and (last.exists() or (out / f"{BEST}.ckpt").exists()):
@@ -142,11 +152,13 @@ def _last_checkpoint(out: Path, resume: bool) -> Path | None:
     return last if resume else None
 
 
-def _split(data: Path, val_data: Path | None, task: FrameTask) -> tuple[Examples, Examples]:
+def _split(
+    data: Path, val_data: Path | None, task: FrameTask, extras: Extras
+) -> tuple[Examples, Examples]:
     """By --val-data, by the data's own splits, or else its last tenth."""
-    samples = Samples(data, task, Extras(), "train")
+    samples = Samples(data, task, extras, "train")
     apart = val_data or (data if is_synthetic(data) else None)
-    others = Samples(apart, task, Extras(), "validate") if apart else samples
+    others = Samples(apart, task, extras, "validate") if apart else samples
     for each in (samples, others):
         if not each.labelled:
             raise InputError(f"{each.description} has no labels. docs/training.md has the layouts.")
