@@ -47,7 +47,9 @@ def store_scores(path, report, *scored, data="some frames"):
     from edgeyard.benchmarks.accuracy import Evaluation, Scored
 
     result = report.results[0]
-    row = result.model_dump(include={"model", "graph_sha256", "precision", "runtime"}) | {
+    row = result.model_dump(
+        include={"model", "bundle_id", "graph_sha256", "precision", "runtime"}
+    ) | {
         "name": result.bundle,
         "emulated": False,
         "headline": "mIoU",

@@ -81,7 +81,7 @@ def test_the_verdict_rests_on_time_alone(steady_clock, light, heavy):
 
 @pytest.mark.parametrize(
     ("ms", "margin", "status"),
-    [(10.3, "5%", 0), (5, "5%", 0), (11, "5%", 1), (11, "0.2", 0), (10.5, "5%", 3)],
+    [(10.3, "5%", 0), (5, "5%", 0), (11, "5%", 1), (11, "20", 0), (10.5, "5%", 3)],
 )
 def test_two_stored_results(cli, stored, ms, margin, status):
     assert cli("check", stored(), stored("new", ms=ms), "--margin", margin).status == status
@@ -192,11 +192,11 @@ def test_limits_on_a_bundle_come_from_a_run_of_its_own(steady_clock, light):
     ("scored", "options", "status", "shown"),
     [
         ({}, ["89%"], 0, "mIoU against labels, on some frames"),
-        ({}, ["0.91"], 1, "NOT MET"),
+        ({}, ["91"], 1, "NOT MET"),
         ({}, ["60%", "--score", "F1"], 1, "0.5"),
         ({}, ["1%", "--score", "top-1"], 1, "holds only mIoU, F1"),
         ({"emulated": True}, ["1%"], 1, "only emulated scores"),
-        ({"graph_sha256": "0" * 64}, ["1%"], 1, "no scores for the candidate's graph"),
+        ({"bundle_id": "0" * 16}, ["1%"], 1, "no scores for the candidate"),
     ],
 )
 def test_accuracy_limits(cli, stored, report, tmp_path, scored, options, status, shown):
@@ -226,7 +226,8 @@ def test_a_damaged_bundle_and_a_crash_are_errors_and_not_verdicts(
 @pytest.mark.parametrize(
     "options",
     [
-        ["--margin", "5"],
+        ["--margin", "0.1"],
+        ["--min-accuracy", "0.9"],
         ["--margin", "nan%"],
         ["--margin", "-1%"],
         ["--margin", "some"],

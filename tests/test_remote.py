@@ -1,6 +1,8 @@
 """`--host`, against a real sshd."""
 
 import fcntl
+import hashlib
+import io
 import logging
 import os
 import shlex
@@ -14,7 +16,7 @@ import pytest
 
 import edgeyard
 from edgeyard.benchmarks.machine import git_commit
-from edgeyard.benchmarks.remote import wheels
+from edgeyard.benchmarks.remote import agent, wheels
 from edgeyard.benchmarks.remote.boards import run_on
 from edgeyard.benchmarks.remote.job import Job, Word
 from edgeyard.benchmarks.results import Report
@@ -125,8 +127,9 @@ def test_eval_takes_its_data_along(boards, cli, tiny_bundle, tmp_path):
 
 
 def test_a_profile_comes_back(boards, cli, tiny_bundle, tmp_path):
-    saved = tmp_path / "p.json"
-    done = cli("profile", tiny_bundle().path, "--runs=1", "--json", saved, "--host", "boat1")
+    saved, link = tmp_path / "p.json", tmp_path / "latest.json"
+    link.symlink_to(saved)
+    done = cli("profile", tiny_bundle().path, "--runs=1", "--json", link, "--host", "boat1")
     assert (done.status, "576" in done.out, "576" in saved.read_text()) == (0, True, True)
 
 
@@ -160,6 +163,33 @@ def test_a_bundle_asks_for_its_targets_extra_and_leaves_its_engines(tmp_path):
     job = bench_job(bundle)
     assert job.extras == {"tensorrt"}
     assert not any("engines" in name for files in job.folders.values() for name in files)
+
+
+def test_a_board_keeps_engines_while_their_graph_stays_and_mends_damage(tmp_path, monkeypatch):
+    def send(**files):
+        contents = {hashlib.sha256(x).hexdigest(): x for x in files.values()}
+        listing = {
+            f"b/{name.replace('_', '.')}": [hashlib.sha256(x).hexdigest(), len(x)]
+            for name, x in files.items()
+        }
+
+        def say(send):
+            sent = io.BytesIO(b"".join(contents[digest] for digest in send))
+            monkeypatch.setattr("sys.stdin", io.TextIOWrapper(sent))
+
+        monkeypatch.setattr(agent, "say", say)
+        agent.update(tmp_path, {"inputs/1": listing})
+
+    send(model_onnx=b"graph", manifest_json=b"first")
+    folder = tmp_path / "inputs/1/b"
+    (folder / "engines").mkdir()
+    (folder / "engines/a.engine").touch()
+    (folder / "model.onnx").write_bytes(b"\0" * 5)
+    send(model_onnx=b"graph", manifest_json=b"second")
+    assert (folder / "model.onnx").read_bytes() == b"graph"
+    assert (folder / "engines/a.engine").exists()
+    send(model_onnx=b"other", manifest_json=b"second")
+    assert sorted(path.name for path in folder.iterdir()) == ["manifest.json", "model.onnx"]
 
 
 def test_a_job_waits_for_the_one_before(boards, tiny_bundle, caplog, monkeypatch):

@@ -54,7 +54,7 @@ def files(tmp_path_factory):
         )
         for day, letter in enumerate("bca", 1)
     }
-    odd = {"graph_sha256": "1" * 64}
+    odd = {"bundle_id": "1" * 16}
     edgeyard.profile(bundle, 1, 2).save(folder / "profile.json")
     edgeyard.check(commits["b"], commits["a"]).save(folder / "check.json")
     store(folder / "odd.json", report, ms=200, bundle=ODD_NAME, **odd)
@@ -138,7 +138,7 @@ def test_the_table(cli, files, tmp_path):
     [
         ("", "is not JSON"),
         ("[]", "another kind of file"),
-        ('{"format": "edgeyard-profile", "format_version": 2}', "Upgrade"),
+        ('{"format": "edgeyard-profile", "format_version": 3}', "Upgrade"),
         ('{"format": "edgeyard-check", "format_version": 1}', "damaged at environment"),
     ],
 )

@@ -13,7 +13,8 @@ from edgeyard.benchmarks.documents import Document, PathLike
 from edgeyard.bundle import GRAPH, Tensors
 from edgeyard.errors import InputError, needs_extra
 from edgeyard.manifest import Origin, Record
-from edgeyard.runtimes.runner import load
+from edgeyard.runtimes.runner import load, require_finite
+from edgeyard.storage import printable
 from edgeyard.tasks import images
 from edgeyard.tasks.base import FrameTask, Inputs, Sample, Task
 from edgeyard.tasks.samples import Extras, Samples
@@ -24,7 +25,8 @@ LABELS = "labels"
 class Scored(Record):
     name: str
     model: Origin
-    # None for a checkpoint.
+    # Both are None for a checkpoint.
+    bundle_id: str | None = None
     graph_sha256: str | None
     precision: str
     runtime: str
@@ -63,6 +65,7 @@ def evaluate(
     radar: PathLike | None = None,
     horizon: PathLike | None = None,
     intrinsics: Sequence[float] | None = None,
+    bit_depth: int | None = None,
     progress: Callable[[Iterable[Sample], int], Iterable[Sample]] = lambda samples, _: samples,
 ) -> Evaluation:
     """Score each bundle or checkpoint: against labels, or else against the first in FP32."""
@@ -72,10 +75,11 @@ def evaluate(
         kinds = {_question(each.task) for each in contenders}
         if len(kinds) != 1:
             raise InputError("Give one or more models, all of the same task and classes.")
+        _require_one_order(contenders)
         if zone is not None and kinds.pop()[0] != "segmentation":
             raise InputError("--danger-zone is for segmentation. Leave it out.")
         reader = max((each.task for each in contenders), key=lambda task: len(task.input_names))
-        extras = Extras.of(horizon, intrinsics, radar, prompt, split)
+        extras = Extras.of(horizon, intrinsics, radar, prompt, split, bit_depth)
         samples = Samples(Path(data), reader, extras)
         exact = next((n for n, c in enumerate(contenders) if c.facts.precision == "fp32"), None)
         if not samples.labelled and (exact is None or len(contenders) == 1):
@@ -86,7 +90,10 @@ def evaluate(
         scorers = [each.task.scorer(zone) for each in contenders]
         for sample in progress(samples.read(truth=True), samples.count):
             given = [{n: sample.inputs[n] for n in each.task.input_names} for each in contenders]
-            outputs = [each.outputs(x) for each, x in zip(contenders, given, strict=True)]
+            outputs = [
+                require_finite(each.task, each.outputs(x), f"{sample.name}, in {each.facts.name}")
+                for each, x in zip(contenders, given, strict=True)
+            ]
             truth = sample.truth
             if truth is None and exact is not None:
                 truth = contenders[exact].task.as_truth(outputs[exact], given[exact], weighed=False)
@@ -109,6 +116,19 @@ def _question(task: Task) -> tuple[object, ...]:
     return "tensors", task.input_names, task.output_names
 
 
+def _require_one_order(contenders: Sequence[_Contender]) -> None:
+    """Labels are read once, so a class must have the same index in every model that names it."""
+    indices: dict[str, int] = {}
+    for each in contenders:
+        classes = each.task.spec.classes if isinstance(each.task, FrameTask) else ()
+        for name in classes:
+            if indices.setdefault(name, classes.index(name)) != classes.index(name):
+                raise InputError(
+                    f"{each.facts.name} has the class '{name}' in another place than an earlier "
+                    "model has. Score each by itself."
+                )
+
+
 def _open(stack: ExitStack, name: str, threads: int | None, emulate: bool) -> _Contender:
     path = Path(name)
     if path.is_file() or (name.startswith("timm/") and not path.exists()):
@@ -116,7 +136,7 @@ def _open(stack: ExitStack, name: str, threads: int | None, emulate: bool) -> _C
             from edgeyard.models.inference import Eager
         eager = Eager(name, threads)
         facts = Scored(
-            name=name,
+            name=printable(name),
             model=eager.origin,
             graph_sha256=None,
             precision="fp32",
@@ -126,7 +146,8 @@ def _open(stack: ExitStack, name: str, threads: int | None, emulate: bool) -> _C
         return _Contender(facts, eager.task, eager.outputs)
     runner = stack.enter_context(load(path, threads, emulate=emulate))
     facts = Scored(
-        name=path.resolve().name,
+        name=runner.bundle.name,
+        bundle_id=runner.manifest.id,
         model=runner.manifest.model,
         graph_sha256=runner.manifest.files[GRAPH],
         precision=runner.manifest.precision,

@@ -109,6 +109,7 @@ class Device(Record):
 class Result(Record):
     bundle: str
     model: Origin
+    bundle_id: str | None = None
     graph_sha256: str
     target: str
     precision: str

@@ -43,13 +43,13 @@ class Trial:
         self._frame_size = self._inputs["image"].shape[:2] if runner.manifest.task else None
 
     def run_once(self) -> tuple[float, float, float]:
-        task, backend, clock = self.runner.task, self.runner.backend, self._clock
+        backend, clock = self.runner.backend, self._clock
         start = clock()
         feeds = self.runner.prepare(self._inputs)
         prepared = clock()
         outputs = backend.infer(feeds)
         inferred = clock()
-        task.finish(outputs, self._inputs)
+        self.runner.finish(outputs, self._inputs)
         return prepared - start, inferred - prepared, clock() - inferred
 
     def time_static_stage(self) -> list[float]:
@@ -84,7 +84,8 @@ class Trial:
         if static := self.time_static_stage():
             stages[STATIC] = np.array(static)
         return Result(
-            bundle=self.runner.bundle.path.resolve().name,
+            bundle=self.runner.bundle.name,
+            bundle_id=manifest.id,
             model=manifest.model,
             graph_sha256=manifest.files[GRAPH],
             target=manifest.target,

@@ -7,7 +7,7 @@ import typer
 
 import edgeyard
 from edgeyard.cli import arguments
-from edgeyard.errors import InputError
+from edgeyard.verification.shares import parse_share
 
 _SIDE = "A bundle, or a file from `bench --json`."
 Dla = Annotated[int | None, typer.Option(metavar="CORE", help="A Jetson's DLA core.")]
@@ -58,13 +58,14 @@ def check(
     """Fail if a candidate is slower than its baseline, allowing for noise, or misses a limit."""
     from edgeyard.benchmarks import documents
     from edgeyard.benchmarks.gate import formats, wording
+    from edgeyard.benchmarks.gate.check import LARGEST_MARGIN
     from edgeyard.cli import tables
 
     documents.require_writable([markdown, junit, json], [baseline, candidate, evaluation])
     verdict = edgeyard.check(
         baseline,
         candidate,
-        _share(margin, "--margin"),
+        parse_share(margin, "--margin", LARGEST_MARGIN),
         threads=threads,
         frame_size=arguments.frame_size(frame_size),
         dla=dla,
@@ -74,7 +75,7 @@ def check(
         max_p99_ms=max_p99_ms,
         min_fps=min_fps,
         max_joules=max_joules,
-        min_accuracy=None if min_accuracy is None else _share(min_accuracy, "--min-accuracy"),
+        min_accuracy=None if min_accuracy is None else parse_share(min_accuracy, "--min-accuracy"),
         evaluation=evaluation,
         score=score,
     )
@@ -138,19 +139,6 @@ def report(
 ) -> None:
     """Write one self-contained HTML page, or a CSV file, from results."""
     print(f"Wrote {edgeyard.report(*results, out=out)}")
-
-
-def _share(text: str, option: str) -> float:
-    number = text.strip().removesuffix("%")
-    try:
-        value = float(number)
-    except ValueError:
-        raise InputError(f"{option} takes a percentage such as 5%, not '{text}'.") from None
-    if number != text.strip():
-        return value / 100
-    if value >= 1:
-        raise InputError(f"{option} {text} could be a fraction or a percentage. Add its % sign.")
-    return value
 
 
 COMMANDS = {"profile": profile, "check": check, "report": report}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from edgeyard.benchmarks.remote.job import Job
 
 _OUTPUTS = ("json", "markdown", "junit", "out")
+_DATA = ("data", "horizon", "radar")
 _Hosts = Annotated[
     list[str] | None,
     typer.Option(metavar="USER@BOARD", help="Run on this board, over ssh. Repeatable."),
@@ -60,8 +61,7 @@ def _job(context: Any, command: Callable[..., None]) -> "Job":
                 _add(job, parameter, context.params[name], command.__annotations__[name])
         if kind == "option":
             job.words.append(Word("--"))
-    sent = (file for files in job.folders.values() for file in files.values())
-    documents.require_writable(job.outputs.values(), sent)
+    documents.require_writable(job.outputs.values(), job.inputs)
     return job
 
 
@@ -78,7 +78,7 @@ def _add(job: "Job", parameter: Any, given: Any, annotation: Any) -> None:
         if path and parameter.name in _OUTPUTS:
             job.add_output(flag, path)
         elif path and path.exists():
-            job.add_input(flag, path, files_of(path) if parameter.name == "data" else ())
+            job.add_input(flag, path, files_of(path) if parameter.name in _DATA else ())
         else:
             job.words.append(Word(f"{flag}{value}"))
 

@@ -35,6 +35,7 @@ def train(
     size: arguments.Size = None,
     classes: arguments.Classes = None,
     tokenizer: arguments.Tokenizer = None,
+    bit_depth: arguments.BitDepth = None,
     epochs: Annotated[int | None, option("Default: the paper's.", "N")] = None,
     batch_size: Annotated[int | None, option("For each device. Default: the paper's.", "N")] = None,
     optimizer: Annotated[
@@ -64,6 +65,7 @@ def train(
         size=arguments.frame_size(size),
         classes=arguments.class_names(classes),
         tokenizer=tokenizer,
+        bit_depth=bit_depth,
         epochs=epochs,
         batch_size=batch_size,
         optimizer=optimizer,
@@ -93,6 +95,7 @@ def evaluate(
     radar: arguments.Radar = None,
     horizon: arguments.Horizon = None,
     intrinsics: arguments.IntrinsicsText = None,
+    bit_depth: arguments.BitDepth = None,
     threads: arguments.Threads = None,
     emulate: Annotated[
         bool, option("Compute on the CPU, rounding as the target does.", None, "--emulate")
@@ -102,8 +105,10 @@ def evaluate(
     """Score bundles or checkpoints: on labels, or else by agreement with the first in FP32."""
     from edgeyard.benchmarks.documents import require_writable
     from edgeyard.cli import tables
+    from edgeyard.tasks.data_sets import files_of
 
-    require_writable([json], [*models, data, danger_zone])
+    read = (place for path in (data, radar, horizon) if path for place in files_of(path))
+    require_writable([json], [*models, danger_zone, *read])
     evaluation = edgeyard.evaluate(
         *models,
         data=data,
@@ -115,6 +120,7 @@ def evaluate(
         radar=radar,
         horizon=horizon,
         intrinsics=arguments.numbers(intrinsics, 4, "--intrinsics"),
+        bit_depth=bit_depth,
         progress=tables.progress,
     )
     _print_evaluation(evaluation)

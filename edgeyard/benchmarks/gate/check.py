@@ -23,6 +23,7 @@ from edgeyard.benchmarks.timing import LARGEST_FRAME_SIDE, MOST_RUNS, bench
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, some
 from edgeyard.runtimes.backend import Settings
+from edgeyard.storage import printable
 from edgeyard.targets import describe
 
 log = logging.getLogger("edgeyard")
@@ -59,9 +60,12 @@ def check(
     here = machine.environment()
     settings = Settings(threads, dla=dla, device=device)
     old, new = sides = _open([Path(baseline), Path(candidate)], here, settings, frame_size)
-    limits = []
+    limits, on_accuracy = [], None
     if min_accuracy is not None:
-        limits.append(accuracy_limit(min_accuracy, evaluation, score, new.graph_sha256))
+        limit, on_accuracy = accuracy_limit(
+            min_accuracy, evaluation, score, new.identity, old.identity
+        )
+        limits.append(limit)
     stored = any(isinstance(side, Stored) for side in sides)
     ratios, notes = [], []
     with machine.Watch() as watch:
@@ -94,6 +98,8 @@ def check(
             "A stored result is one run at another time. The interval cannot hold what changed on "
             "the machine in between."
         )
+    if on_accuracy:
+        notes.append(on_accuracy)
     return Verdict(
         environment=new.environment,
         verdict=latency if all(limit.met for limit in limits) else "regression",
@@ -136,7 +142,7 @@ def _open(
     for path, other in zip(paths, paths[::-1], strict=True):
         if path in reports:
             named = [x.bundle for x in reports[other].results] if other in reports else []
-            stored = Stored(path, reports[path], set(named or [other.resolve().name]))
+            stored = Stored(path, reports[path], set(named or [printable(other.resolve().name)]))
             require_unthrottled(stored, stored.result.thermal)
             sides.append(stored)
         else:

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from edgeyard.benchmarks import documents
+from edgeyard.benchmarks.accuracy import Evaluation
 from edgeyard.benchmarks.gate.verdict import Limit
+from edgeyard.benchmarks.identity import Identity, scores_of
 from edgeyard.benchmarks.results import Result
 from edgeyard.errors import InputError, some
+from edgeyard.storage import printable
 from edgeyard.tasks.metrics.base import is_fraction
 
 P99_FRAMES = 100
@@ -42,33 +45,37 @@ class TimeLimits:
 
 
 def accuracy_limit(
-    least: float, evaluation: documents.PathLike | None, score: str | None, graph_sha256: str
-) -> Limit:
-    from edgeyard.benchmarks.accuracy import Evaluation
-
+    least: float,
+    evaluation: documents.PathLike | None,
+    score: str | None,
+    candidate: Identity,
+    baseline: Identity,
+) -> tuple[Limit, str | None]:
+    """The limit on the candidate's own score, and a note if that had to be found without an id."""
     if not 0 <= least <= 1:
         raise InputError("Give --min-accuracy from 0 to 1, or as a percentage such as 90%.")
     name = score or "accuracy"
     if not is_fraction(name) or name.startswith("error"):
         raise InputError(f"'{name}' is an error, not an accuracy. Give --score another.")
     if evaluation is None:
-        return _limit(name, least, "give --eval the file from `edgeyard eval --json`", True)
+        return _limit(name, least, "give --eval the file from `edgeyard eval --json`", True), None
     scored = documents.read(
         evaluation, Evaluation, advice="Give --eval a file made by `edgeyard eval --json`."
     )
-    ours = [result for result in scored.results if result.graph_sha256 == graph_sha256]
+    ours, note = scores_of(candidate, scored.results, [baseline])
     result = next((result for result in ours if not result.emulated), None)
     if result is None:
-        reason = "only emulated scores" if ours else "no scores for the candidate's graph"
-        return _limit(name, least, f"{evaluation} holds {reason}", True)
+        missing = "ambiguous scores" if note else "no scores for the candidate"
+        reason = f"{evaluation} holds {'only emulated scores' if ours else missing}"
+        return _limit(name, least, reason, True), note
     score = score or result.headline
     found = result.scores.get(score, f"{evaluation} holds only {some(result.scores, 9)}")
-    return _limit(f"{score} against {scored.against}, on {scored.data}", least, found, True)
+    return _limit(f"{score} against {scored.against}, on {scored.data}", least, found, True), note
 
 
 def _limit(name: str, limit: float, found: float | str, at_least: bool = False) -> Limit:
     """`found` is the figure, or why there is none."""
     if isinstance(found, str):
-        return Limit(name=name, limit=limit, at_least=at_least, reason=found, met=False)
+        return Limit(name=name, limit=limit, at_least=at_least, reason=printable(found), met=False)
     met = found >= limit if at_least else found <= limit
     return Limit(name=name, limit=limit, at_least=at_least, measured=found, met=met)

@@ -9,8 +9,9 @@ import numpy as np
 from edgeyard.benchmarks.gate.rounds import PERCENTILE, Frames, frame_ms
 from edgeyard.benchmarks.gate.verdict import Summary
 from edgeyard.benchmarks.gate.worker import Loaded, Size, Worker, device_name
+from edgeyard.benchmarks.identity import Identity
 from edgeyard.benchmarks.results import STAGES, Environment, Report, Result
-from edgeyard.bundle import GRAPH, Bundle
+from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, some
 from edgeyard.runtimes.backend import Settings
 
@@ -21,6 +22,7 @@ class Side:
     path: Path
     environment: Environment
     loaded: Loaded
+    identity: Identity
 
     def __init__(self) -> None:
         self.rounds: list[Frames] = []
@@ -32,7 +34,10 @@ class Side:
             stages = dict(zip(STAGES, np.median(by_round, axis=0).tolist(), strict=True))
         timing = {"rounds_ms": tuple(map(frame_ms, self.rounds)), "stages_ms": stages}
         loaded = {"runtime": self.loaded.runtime, "threads": self.loaded.threads}
-        return Summary.model_validate(facts | timing | loaded)
+        named = {
+            x: getattr(self.identity, x) for x in ("name", "bundle_id", "graph_sha256", "precision")
+        }
+        return Summary.model_validate(facts | named | timing | loaded)
 
 
 class Live(Side):
@@ -42,7 +47,7 @@ class Live(Side):
         super().__init__()
         self.bundle, self.path, self.environment = bundle, bundle.path, environment
         self.settings, self.frame_size = settings, frame_size
-        self.graph_sha256 = bundle.manifest.files[GRAPH]
+        self.identity = Identity.of(bundle)
 
     def start(self) -> Worker:
         self._worker = Worker(self.bundle, self.settings, self.frame_size)
@@ -56,11 +61,8 @@ class Live(Side):
         manifest = self.bundle.manifest
         layers = manifest.layers
         return self._summary(
-            name=self.path.resolve().name,
             stored=False,
             model=manifest.model,
-            graph_sha256=self.graph_sha256,
-            precision=manifest.precision,
             nodes=len(layers) or None,
             macs=sum(layer.macs for layer in layers) if layers else None,
         )
@@ -72,7 +74,7 @@ class Stored(Side):
         super().__init__()
         self.path, self.environment = path, report.environment
         self.result = result = _choose(path, report, wanted)
-        self.graph_sha256 = result.graph_sha256
+        self.identity = Identity.of(result)
         device = device_name(result.device)
         self.loaded = Loaded(result.runtime, result.threads, result.frame_size, device)
         self._frames = np.array([result.samples_ms[stage] for stage in STAGES]).T
@@ -86,11 +88,8 @@ class Stored(Side):
 
     def summary(self) -> Summary:
         return self._summary(
-            name=self.result.bundle,
             stored=True,
             model=self.result.model,
-            graph_sha256=self.graph_sha256,
-            precision=self.result.precision,
         )
 
 

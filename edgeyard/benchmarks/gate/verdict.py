@@ -18,6 +18,7 @@ class Summary(Record):
     name: str
     stored: bool
     model: Origin
+    bundle_id: str | None = None
     graph_sha256: str
     precision: str
     runtime: str

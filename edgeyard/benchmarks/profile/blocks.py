@@ -48,7 +48,8 @@ def profile(
             parts.append(Block(name=name, ms=ms, slowest_ms=ms))
     return Profile(
         environment=environment(),
-        bundle=opened.path.resolve().name,
+        bundle=opened.name,
+        bundle_id=manifest.id,
         model=manifest.model,
         graph_sha256=manifest.files[GRAPH],
         target=manifest.target,

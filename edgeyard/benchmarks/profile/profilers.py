@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from edgeyard.benchmarks.profile.attribution import Kernel
-from edgeyard.bundle import GRAPH, Bundle, Tensors
+from edgeyard.bundle import Bundle, Tensors
 from edgeyard.errors import InputError, VerificationError
+from edgeyard.runtimes import onnx_runtime
 from edgeyard.runtimes.backend import Backend, Settings, probe_problem
-from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.runtimes.open_vino import OpenVino
 from edgeyard.runtimes.tensor_rt import TensorRt
 
@@ -51,7 +51,7 @@ def _warm_up(
 def _onnxruntime(bundle: Bundle, settings: Settings, runs: int | None) -> Timed:
     with tempfile.TemporaryDirectory() as scratch:
         trace = Path(scratch, "trace")
-        backend = Session(bundle.file(GRAPH), settings.threads, optimise=True, profile_to=trace)
+        backend = onnx_runtime.open_backend(bundle, settings, profile_to=trace)
         feeds, runs = _warm_up(backend, bundle, settings, runs)
         for _ in range(runs):
             backend.infer(feeds)

@@ -32,6 +32,7 @@ class Profile(Document):
     environment: Environment
     bundle: str
     model: Origin
+    bundle_id: str | None = None
     graph_sha256: str
     target: str
     precision: str

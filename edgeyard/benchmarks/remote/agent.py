@@ -12,7 +12,6 @@ import json
 import os
 import platform
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -89,16 +88,34 @@ def receive(blobs: Path, digest: str, size: int) -> None:
     partial.replace(blobs / digest)
 
 
+def is_sound(blob: Path) -> bool:
+    """Whether the file still has the hash that is its name."""
+    found = hashlib.sha256()
+    with suppress(OSError), blob.open("rb") as file:
+        for block in iter(lambda: file.read(BLOCK), b""):
+            found.update(block)
+    return blob.exists() and found.hexdigest() == blob.name
+
+
 def lay_out(folder: Path, files: dict[str, list], blobs: Path) -> None:
-    """An unchanged folder is left alone, and so keeps the engines that were built in it."""
+    """Engines that were built in the folder stay for as long as their graph does."""
     stamp, listing = folder.with_suffix(".json"), json.dumps(files, sort_keys=True)
-    with suppress(OSError):
-        if stamp.read_text() == listing and all(
+    before = {}
+    with suppress(OSError, ValueError):
+        before = json.loads(stamp.read_text())
+        if before == files and all(
             (folder / name).samefile(blobs / digest) for name, (digest, _) in files.items()
         ):
             return
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    graphs = [x for x in files if Path(x).name == "model.onnx" and before.get(x) == files[x]]
+    engines = {(folder / graph).with_name("engines") for graph in graphs}
+    for path in sorted(folder.rglob("*"), reverse=True):
+        if path.is_dir():
+            with suppress(OSError):
+                path.rmdir()
+        elif path.parent not in engines or path.relative_to(folder).as_posix() in files:
+            path.unlink()
+    folder.mkdir(parents=True, exist_ok=True)
     for name, (digest, _) in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         os.link(blobs / digest, folder / name)
@@ -110,7 +127,9 @@ def update(root: Path, folders: dict[str, dict[str, list]]) -> None:
     blobs = root / "blobs"
     blobs.mkdir(parents=True, exist_ok=True)
     sizes = dict(file for files in folders.values() for file in files.values())
-    needed = [digest for digest in sizes if not (blobs / digest).exists()]
+    # Wheels are large, and pip checks them. Damage to any other file would be read as it is.
+    wheels = {x[0] for files in folders.values() for n, x in files.items() if n.endswith(".whl")}
+    needed = [x for x in sizes if not (Path.exists if x in wheels else is_sound)(blobs / x)]
     say(send=needed)
     for digest in needed:
         receive(blobs, digest, sizes[digest])

@@ -93,15 +93,14 @@ class _Run:
             place: for_host(path, host) if self._several else path
             for place, path in job.outputs.items()
         }
+        results: dict[Path, bytes] = {}
         while "status" not in (message := connection.receive()):
             if "send" in message:
                 _send(connection, host, [by_digest[digest] for digest in message["send"]])
             elif "file" in message:
                 contents = connection.read(message["size"])
                 if path := outputs.get(message["file"]):  # a board writes only where it was asked
-                    with storage.replacing(path) as partial:
-                        partial.write_bytes(contents)
-                    log.info("%s: Saved %s", host, path)
+                    results[path] = results.get(path, b"") + contents
             elif "stdout" in message:
                 outcome.printed = message["stdout"]
             elif "stderr" in message:
@@ -112,6 +111,10 @@ class _Run:
             raise PrerequisiteError(
                 f"The job was ended with status {message['status']}. Check the board's free memory."
             )
+        if message["status"] != EdgeyardError.exit_status:
+            for path, contents in results.items():
+                storage.write_result(path, contents)
+                log.info("%s: Saved %s", host, path)
         outcome.status = message["status"]
 
 

@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -33,6 +33,8 @@ class Word:
 class Job:
     words: list[Word] = field(default_factory=list)
     folders: dict[str, Folder] = field(default_factory=dict)
+    # The files and folders that it reads on the host.
+    inputs: list[Path] = field(default_factory=list)
     # Where each result goes on the host, by its place in the board's scratch folder.
     outputs: dict[str, Path] = field(default_factory=dict)
     # The package's extras that the board needs. A target's has the target's name.
@@ -40,16 +42,17 @@ class Job:
 
     def __post_init__(self) -> None:
         package = Path(edgeyard.__file__).parent
-        self.folders["code"] = _relative(_files_in([package]), package.parent)
+        self.folders["code"] = _relative(storage.files_in([package]), package.parent)
 
     def add_input(self, text: str, path: Path, beside: Sequence[Path] = ()) -> None:
         """Send a file or a folder, and those `beside` it in the same layout."""
         path, *beside = (Path(os.path.normpath(x.absolute())) for x in (path, *beside))
+        self.inputs += [path, *beside]
         if (path / MANIFEST).exists():
             bundle = Bundle.open(path)
             self.extras.add(bundle.manifest.target)
             files = [path / MANIFEST, *map(bundle.file, bundle.manifest.files)]
-        elif not (files := list(_files_in([path, *beside]))):
+        elif not (files := list(storage.files_in([path, *beside]))):
             raise InputError(f"{path} holds no files. Check the path.")
         top = Path(os.path.commonpath([x.parent for x in (path, *beside)]))
         # The same place each time, where a bundle finds the engines that earlier jobs built.
@@ -58,7 +61,6 @@ class Job:
         self.words.append(Word(text, "root", f"{name}/{path.relative_to(top)}"))
 
     def add_output(self, text: str, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)  # fails now, and not after the job
         place = f"{len(self.outputs)}{path.suffix}"
         self.outputs[place] = path
         self.words.append(Word(text, "scratch", place))
@@ -66,18 +68,10 @@ class Job:
 
 def for_host(path: Path, host: str) -> Path:
     """One of several boards' results: `r.json` becomes `r.boat1.json`."""
+    if storage.is_stream(path):
+        return path
     label = re.sub(r"[^\w@.-]", "_", host)
     return path.with_name(f"{path.stem}.{label}{path.suffix}")
-
-
-def _files_in(paths: Iterable[Path]) -> Iterator[Path]:
-    for path in paths:
-        if path.is_file():
-            yield path
-        for parent, folders, names in os.walk(path, followlinks=True):
-            folders[:] = [name for name in folders if not name.startswith((".", "__pycache__"))]
-            shown = (Path(parent, name) for name in names if not name.startswith("."))
-            yield from filter(Path.is_file, shown)
 
 
 def _relative(files: Iterable[Path], top: Path) -> Folder:

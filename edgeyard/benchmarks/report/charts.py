@@ -2,14 +2,12 @@
 
 import dataclasses
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from edgeyard.benchmarks.accuracy import Evaluation
 from edgeyard.benchmarks.gate.verdict import Verdict
-from edgeyard.benchmarks.report.gathering import Run
+from edgeyard.benchmarks.report.gathering import Run, ScoresByChart
 from edgeyard.benchmarks.report.plot import BOTTOM, LETTER_WIDTH, TOP, Axis, Plot
 from edgeyard.benchmarks.results import STAGES, Environment
 
@@ -45,15 +43,8 @@ def distributions(runs: Sequence[Run]) -> Plot:
     return plot
 
 
-def trade_offs(runs: Sequence[Run], evaluations: Sequence[Evaluation]) -> Iterator[Plot]:
-    """A chart for each data set and score, of the graphs that were both timed and scored."""
-    charts: dict[tuple[str, str, str], dict[int, tuple[float, bool]]] = defaultdict(dict)
-    for evaluation, (index, run) in itertools.product(evaluations, enumerate(runs)):
-        for scored in evaluation.results:
-            if scored.graph_sha256 == run.result.graph_sha256 and scored.headline in scored.scores:
-                points = charts[scored.headline, evaluation.against, evaluation.data]
-                if index not in points or not scored.emulated:
-                    points[index] = 100 * scored.scores[scored.headline], scored.emulated
+def trade_offs(runs: Sequence[Run], charts: ScoresByChart) -> Iterator[Plot]:
+    """A chart for each data set and score, of the bundles that were both timed and scored."""
     for (score, against, data), points in charts.items():
         places = {i: (runs[i].result.latency_ms["total"].p50, y) for i, (y, _) in points.items()}
         times, scores = zip(*places.values(), strict=True)

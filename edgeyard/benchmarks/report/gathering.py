@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from edgeyard.benchmarks import documents
-from edgeyard.benchmarks.accuracy import Evaluation
+from edgeyard.benchmarks.accuracy import Evaluation, Scored
 from edgeyard.benchmarks.gate.verdict import Verdict
+from edgeyard.benchmarks.identity import Identity, scores_of
 from edgeyard.benchmarks.profile.records import Profile
 from edgeyard.benchmarks.results import Environment, Report, Result
 from edgeyard.manifest import Record
 
 Item = TypeVar("Item")
+# By a score's name, its reference and its data: each run's percentage, and whether it is emulated.
+ScoresByChart = dict[tuple[str, str, str], dict[int, tuple[float, bool]]]
 _ADVICE = "Give files that `--json` saved from bench, eval, profile or check."
 
 
@@ -55,6 +58,28 @@ class Results:
             for x in self.profiles
         )
         return [series[-1] for series in _series(keyed)]
+
+
+def join_scores(
+    runs: Sequence[Run], evaluations: Sequence[Evaluation]
+) -> tuple[ScoresByChart, list[str]]:
+    """Each run's scores, by its index, and notes on those that could not be matched by id."""
+    by_data: dict[tuple[str, str], list[Scored]] = defaultdict(list)
+    for evaluation in evaluations:
+        by_data[evaluation.against, evaluation.data] += evaluation.results
+    bundles = [Identity.of(run.result) for run in runs]
+    charts: ScoresByChart = defaultdict(dict)
+    notes = []
+    for (against, data), rows in by_data.items():
+        for index, bundle in enumerate(bundles):
+            ours, note = scores_of(bundle, rows, bundles)
+            notes += [note] if note else []
+            for scored in ours:
+                if scored.headline in scored.scores:
+                    points = charts[scored.headline, against, data]
+                    if index not in points or not scored.emulated:
+                        points[index] = 100 * scored.scores[scored.headline], scored.emulated
+    return charts, list(dict.fromkeys(notes))
 
 
 def _series(keyed: Iterable[tuple[object, Item]]) -> list[list[Item]]:

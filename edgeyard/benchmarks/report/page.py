@@ -10,7 +10,7 @@ from edgeyard.benchmarks.gate import wording
 from edgeyard.benchmarks.profile.records import Block, Profile
 from edgeyard.benchmarks.profile.table import columns
 from edgeyard.benchmarks.report import charts
-from edgeyard.benchmarks.report.gathering import Results
+from edgeyard.benchmarks.report.gathering import Results, join_scores
 from edgeyard.benchmarks.report.spreadsheet import as_csv
 from edgeyard.errors import InputError
 from edgeyard.manifest import UNTRAINED
@@ -40,11 +40,15 @@ def _as_page(results: Results) -> str:
     templates.filters["as_score"] = _as_score
     run_series, verdict_series = results.run_series, results.verdict_series
     trends = [charts.latency_trend(x, index) for index, x in enumerate(run_series) if len(x) > 1]
+    runs = [series[-1] for series in run_series]
+    scores, notes = join_scores(runs, results.evaluations)
     return templates.get_template("page.html").render(
         version=edgeyard.__version__,
         untrained=UNTRAINED,
         environments=results.environments,
-        runs=[series[-1] for series in run_series],
+        runs=runs,
+        scores=scores,
+        notes_on_scores=notes,
         evaluations=results.evaluations,
         verdicts=[series[-1] for series in verdict_series],
         profiles=results.latest_profiles,

@@ -9,7 +9,7 @@ from edgeyard.benchmarks.results import Environment
 from edgeyard.tasks.tables import inert
 
 Row = dict[str, object]
-_IDENTITY = {"bundle", "graph_sha256", "target", "precision", "runtime", "threads"}
+_IDENTITY = {"bundle", "bundle_id", "graph_sha256", "target", "precision", "runtime", "threads"}
 
 
 def as_csv(results: Results) -> str:
@@ -48,7 +48,9 @@ def _rows(results: Results) -> Iterator[Row]:
                 {"kind": "eval", "bundle": scored.name}
                 | {"data": evaluation.data, "against": evaluation.against}
                 | {"untrained": scored.model.untrained}
-                | scored.model_dump(include={"graph_sha256", "precision", "emulated", "frames"})
+                | scored.model_dump(
+                    include={"bundle_id", "graph_sha256", "precision", "emulated", "frames"}
+                )
                 | {f"score_{name}": score for name, score in scored.scores.items()}
             )
     for verdict in results.verdicts:
