@@ -56,6 +56,36 @@ def test_a_single_logit_is_two_classes(tmp_path):
     assert run(bundle, image=RED)["mask"].all() and not run(bundle, image=0 * RED)["mask"].any()
 
 
+ENDINGS = {
+    "logit": lambda g, y: y,
+    "sigmoid": lambda g, y: g.Identity(g.Sigmoid(y)),
+    "written out": lambda g, y: g.Div(1.0, g.Add(1.0, g.Exp(g.Neg(y)))),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("task", ["classification", "segmentation"])
+def test_one_score_is_two_classes_with_or_without_its_sigmoid(tmp_path, task, ending):
+    def redness(g, x):
+        y = g.Conv(x, np.reshape([0.6, -0.6, 0], (1, 3, 1, 1)))
+        return ENDINGS[ending](g, y if task == "segmentation" else g.Flatten(g.GlobalMaxPool(y)))
+
+    settings = {"task": task, "classes": ["sea", "buoy"], **PLAIN}
+    bundle = edgeyard.export(onnx_file(tmp_path, redness), out=tmp_path / "b", **settings)
+    for frame, expected in ((RED // 2, 1), (np.roll(RED, 1, 2), 0)):
+        answer = run(bundle, image=frame)
+        assert np.all(
+            (answer["mask"] if "mask" in answer else answer["logits"].argmax()) == expected
+        )
+
+
+def test_normalisation_for_pixels_up_to_255_is_given_divided(tmp_path):
+    settings = {"mean": np.divide((104, 117, 123), 255), "std": (1 / 255,) * 3}
+    path = onnx_file(tmp_path, lambda g, x: g.Flatten(g.GlobalMaxPool(x)))
+    bundle = edgeyard.export(path, out=tmp_path / "b", task="classification", **settings)
+    assert run(bundle, image=RED)["logits"] == pytest.approx([151, -117, -123], rel=1e-5)
+
+
 class Head(nn.Module):
     """Two candidates on one boat, a buoy on the same spot, and many faint ones."""
 
@@ -103,6 +133,10 @@ def test_detection(tmp_path, cli, objectness):
         ({"task": "pose"}, "--task is one of"),
         ({"task": "segmentation", "classes": ["a"]}, "has 3 classes"),
         ({"colour": "bgr"}, "add --task"),
+        ({"task": "segmentation", "head": "yolov8"}, "--head is for --task detection"),
+        ({"task": "segmentation", "mean": (123.675, 116.28, 103.53)}, "0..255.*0.485,0.456,0.406"),
+        ({"task": "segmentation", "std": (127.5,) * 3}, "0..255.*--std 0.5,0.5,0.5"),
+        ({"task": "segmentation", "mean": (np.nan,) * 3}, "finite"),
     ],
 )
 def test_a_task_that_does_not_fit(tmp_path, settings, message):

@@ -1,7 +1,10 @@
 """`--task`: making a user's own model take frames and give answers."""
 
-from collections.abc import Callable
+import ast
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,15 @@ import onnx_ir as ir
 
 from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError, some
+from edgeyard.exporters.detection_head import DetectorOutput, read_head
+from edgeyard.exporters.output_structure import is_probability
 from edgeyard.exporters.source import Request, Source
 from edgeyard.manifest import FrameSpec, TaskSpec
-from edgeyard.tasks import frame_task, frames
-from edgeyard.tasks.settings import adjusted
+from edgeyard.passes.constants import fold_constants
+from edgeyard.passes.contract import Journal
+from edgeyard.tasks import frame_task
+from edgeyard.tasks.detection import HEADS
+from edgeyard.tasks.settings import adjusted, numbered_classes
 
 # What each kind of model is most often trained with: ImageNet's normalisation, or YOLO's.
 _USUAL: dict[str, dict[str, Any]] = {
@@ -26,6 +34,11 @@ _USUAL: dict[str, dict[str, Any]] = {
         "mean": (0, 0, 0),
         "std": (1, 1, 1),
     },
+}
+_FORMS = {
+    "segmentation": (4, "logits of 1xCLASSESxHxW"),
+    "classification": (2, "logits of 1xCLASSES"),
+    "detection": (3, "1x(4+CLASSES)xN, 1xNx(5+CLASSES) or 1xNx6"),
 }
 
 
@@ -43,14 +56,13 @@ def with_task(source: Source, request: Request) -> Source:
     usual = FrameSpec(size=(1, 1), layout=request.layout, **_USUAL[request.task])
     spec = TaskSpec.model_validate({"kind": request.task, "frame": usual})
     spec = adjusted(spec, {**request.frame, "size": example.shape[2:]}, min_score=request.min_score)
-    image = (frames.generated(spec.frame.size) / 255 - spec.frame.mean) / spec.frame.std
-    feeds = {name: image.transpose(2, 0, 1)[None].astype(example.dtype, "C")}
-    output, result = next(iter(source.evaluate(feeds).items()))
-    count, objectness = _read_head(spec.kind, output, result, len(request.classes or ()))
-    spec = adjusted(spec, {}, classes=[str(n) for n in range(count)], objectness=objectness)
-    task = frame_task(adjusted(spec, {}, classes=request.classes), Path)
+    task = frame_task(spec, Path)
+    image = task.source_inputs(task.example())["image"].astype(example.dtype)
+    # Rounding to INT8 can flatten the scores that tell one layout from another.
+    output, result = next(iter((source.unrounded or source.evaluate)({name: image}).items()))
     (renamed,) = task.output_names
 
+    @cache
     def capture() -> ir.Model:
         model = source.capture()
         graph = model.graph
@@ -61,6 +73,11 @@ def with_task(source: Source, request: Request) -> Source:
         graph.inputs[0].name, graph.outputs[0].name = "image", renamed
         return model
 
+    @cache
+    def value() -> ir.Value:
+        Journal(capture()).apply(fold_constants)
+        return capture().graph.outputs[0]
+
     def adapted(evaluate: Callable[[Tensors], Tensors]) -> Callable[[Tensors], Tensors]:
         def on_image(inputs: Tensors) -> Tensors:
             given = inputs["image"].astype(example.dtype, copy=False)
@@ -68,9 +85,10 @@ def with_task(source: Source, request: Request) -> Source:
 
         return on_image
 
+    spec = _described(spec, request, source.metadata, output, result, value)
     return replace(
         source,
-        task=task,
+        task=frame_task(spec, Path),
         capture=capture,
         evaluate=adapted(source.evaluate),
         unrounded=source.unrounded and adapted(source.unrounded),
@@ -80,27 +98,44 @@ def with_task(source: Source, request: Request) -> Source:
     )
 
 
-def _read_head(kind: str, name: str, result: np.ndarray, named: int) -> tuple[int, bool]:
-    """The number of classes, and whether a detector's rows hold an objectness."""
-    rank, form = {
-        "segmentation": (4, "logits of 1xCLASSESxHxW"),
-        "classification": (2, "logits of 1xCLASSES"),
-        "detection": (3, "1x(4+CLASSES)xN or 1xNx(5+CLASSES), with scores from 0 to 1"),
-    }[kind]
+def _described(
+    spec: TaskSpec,
+    request: Request,
+    metadata: Mapping[str, str],
+    name: str,
+    result: np.ndarray,
+    value: Callable[[], ir.Value],
+) -> TaskSpec:
+    """The task, with the classes and the layout that the model's output has."""
+    rank, form = _FORMS[spec.kind]
+    span = f", from {result.min():.3g} to {result.max():.3g}" if result.size else ""
     wrong = InputError(
-        f"For {kind} the model must give {form}. Its '{name}' is {result.dtype} {result.shape}, "
-        f"from {result.min():.3g} to {result.max():.3g}. Change it, or pick another with --output."
+        f"For {spec.kind} the model must give {form}. Its '{name}' is {result.dtype} "
+        f"{result.shape}{span}. Change it, or pick another with --output."
     )
     if result.ndim != rank or len(result) != 1 or result.dtype.kind != "f":
         raise wrong
-    if kind != "detection":
-        one_plane = kind == "segmentation" and result.shape[1] == 1
-        if one_plane and result.min() >= 0 and result.max() <= 1:  # already through a sigmoid
-            raise wrong
-        return result.shape[1] + one_plane, False
-    rows_last = result.shape[1] in (named + 4, named + 5) if named else np.less(*result.shape[1:])
-    rows = result[0].T if rows_last else result[0]
-    objectness = rows.shape[1] == named + 5 if named else not rows_last and rows.shape[1] > 5
-    if rows.shape[1] < 5 or rows[:, 4:].min() < 0 or rows[:, 4:].max() > 1:
-        raise wrong
-    return rows.shape[1] - 4 - objectness, objectness
+    recorded = _recorded_classes(metadata)
+    if spec.kind == "detection":
+        named, sample = len(recorded or request.classes or ()), result[0].astype(np.float32)
+        output = DetectorOutput(name, sample, spec.frame.size, named, metadata, value)
+        head, count = read_head(output, request.head)
+        classes = [str(index) for index in range(count)]
+        spec = adjusted(spec, {}, head=head, objectness=HEADS[head].objectness)
+    else:
+        classes, single = numbered_classes(result.shape[1]), result.shape[1] == 1
+        spec = adjusted(spec, {}, sigmoid=single and is_probability(value()))
+        in_unit_range = result.min() >= 0 and result.max() <= 1
+        if single and spec.kind == "segmentation" and in_unit_range and not spec.sigmoid:
+            raise wrong  # it may be a probability that the graph does not show as one
+    spec = adjusted(spec, {}, classes=recorded if len(recorded) == len(classes) else classes)
+    return adjusted(spec, {}, classes=request.classes)
+
+
+def _recorded_classes(metadata: Mapping[str, str]) -> list[str]:
+    """The names that Ultralytics writes into its files, as in {0: 'boat', 1: 'buoy'}."""
+    with suppress(ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
+        names = ast.literal_eval(metadata["names"])
+        if isinstance(names, dict | list):
+            return [str(names[index]) for index in range(len(names))]
+    return []

@@ -49,6 +49,8 @@ class Request:
             raise InputError("--tokenizer is for grounding. Leave it out.")
         if self.min_score is not None and kind not in ("grounding", "detection"):
             raise InputError("--min-score is for grounding and detection. Leave it out.")
+        if self.head and (task or kind != "detection"):
+            raise InputError("--head is for --task detection. Leave it out.")
         if kind is None and (self.frame or self.classes):
             raise InputError(
                 "This model keeps its own inputs and outputs, so --size, --mean, --std, --colour, "

@@ -19,8 +19,11 @@ from edgeyard.errors import InputError, gist, some
 from edgeyard.manifest import FrameSpec, Origin, Record, TaskSpec
 from edgeyard.models.builtins import BUILTINS
 from edgeyard.models.checkpoints import local_copy, read_checkpoint
+from edgeyard.models.module_tree import named_modules, parameters, set_training
 from edgeyard.models.state_dicts import load_state
 from edgeyard.models.user_code import call_factory
+from edgeyard.models.weight_identity import WeightSamples, checksums, sample_weights, still_holds
+from edgeyard.tasks.settings import numbered_classes
 
 CHECKPOINT_FORMAT_VERSION = 1
 
@@ -44,6 +47,8 @@ class Card:
     task: TaskSpec | None = None
     example_inputs: Any = None
     fingerprint: str = ""
+    # Some of an untrained model's weights, to know them again after a change of type.
+    random_weights: WeightSamples = ()
     tokenizer: str | None = None
 
 
@@ -75,7 +80,7 @@ def create_model(
         model, card = _builtin(name, options)
     elif ":" in name:
         model, examples = call_factory(name, options)
-        untrained = weights != "own" and any(True for _ in model.parameters())
+        untrained = weights != "own" and bool(parameters(model))
         origin = Origin(name=Path(name).name, options=options, untrained=untrained)
         card = Card(origin, example_inputs=examples)
         weights = None if weights == "own" else weights
@@ -86,23 +91,30 @@ def create_model(
         card = replace(card, origin=origin)
     if recorded:
         card = replace(card, task=recorded.task or card.task, tokenizer=recorded.tokenizer)
-    model.edgeyard_card = replace(card, fingerprint=_fingerprint(model))
-    return model.eval()
+    set_training(model, False)
+    drawn = sample_weights(model) if card.origin.untrained else ()
+    model.edgeyard_card = replace(card, fingerprint=_fingerprint(model), random_weights=drawn)
+    return model
 
 
 def card_of(model: nn.Module) -> Card:
     """The card that `create_model` left, corrected if the weights have changed since."""
     card = getattr(model, "edgeyard_card", None)
-    if card is None:
-        return Card(Origin(name=type(model).__name__, weights="in memory"))
-    if card.fingerprint == _fingerprint(model):
+    if card is not None and card.fingerprint == _fingerprint(model):
         return card
-    origin = Origin(name=card.origin.name, options=card.origin.options, weights="in memory")
-    return replace(card, origin=origin)
+    card = card or Card(Origin(name=type(model).__name__))
+    # A model that is built around an untrained one is untrained too.
+    untrained = any(
+        still_holds(module, part.random_weights)
+        for _, module in named_modules(model)
+        if (part := vars(module).get("edgeyard_card"))
+    )
+    facts = {"weights": None if untrained else "in memory", "untrained": untrained}
+    return replace(card, origin=Origin(name=card.origin.name, options=card.origin.options, **facts))
 
 
 def _fingerprint(model: nn.Module) -> str:
-    return storage.short_hash([p.detach().flatten()[:4].tolist() for p in model.parameters()])
+    return storage.short_hash(checksums(model))
 
 
 def _load(
@@ -126,8 +138,8 @@ def _load(
 def builtin_options(name: str) -> dict[str, Any]:
     """A built-in model's options, with their defaults."""
     builtin = BUILTINS[name]
-    parameters = inspect.signature(pkgutil.resolve_name(builtin.network)).parameters
-    return {o: p.default for o, p in parameters.items() if o not in builtin.fixed} | dict(
+    takes = inspect.signature(pkgutil.resolve_name(builtin.network)).parameters
+    return {o: p.default for o, p in takes.items() if o not in builtin.fixed} | dict(
         builtin.defaults
     )
 
@@ -138,6 +150,11 @@ def options_for(
     """With those that --classes and --size imply."""
     options, takes = dict(options), builtin_options(name) if name in BUILTINS else ()
     if classes and ("num_classes" in takes or name.startswith("timm/")):
+        if len(classes) == 1:
+            raise InputError(
+                "Name at least two classes. For a model with one logit, name the class below "
+                "zero and the class above it, and add --set num_classes=1."
+            )
         options.setdefault("num_classes", len(classes))
     if size and "size" in takes:
         options["size"] = list(size)
@@ -155,7 +172,7 @@ def _builtin(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
             raise InputError(f"Option {option} takes a value like {like}, not {value!r}.")
     task = builtin.task.model_dump()
     if options.get("num_classes", len(task["classes"])) != len(task["classes"]):
-        task["classes"] = [str(index) for index in range(options["num_classes"])]
+        task["classes"] = numbered_classes(options["num_classes"])
     task["frame"]["size"] = options.get("size", task["frame"]["size"])
     task["radar"] = options.get("radar", task["radar"])
     model = pkgutil.resolve_name(builtin.network)(**builtin.fixed, **defaults | options)
@@ -203,10 +220,9 @@ def _from_timm(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
     )
     subset = timm.data.infer_imagenet_subset(model) if pretrained else None
     labels = timm.data.ImageNetInfo(subset) if subset else None
-    classes = [
-        labels.index_to_description(index).partition(",")[0] if labels else str(index)
-        for index in range(model.num_classes)
-    ]
+    classes = numbered_classes(model.num_classes)
+    if labels:
+        classes = [labels.index_to_description(int(n)).partition(",")[0] for n in classes]
     weights = "timm's pretrained" if pretrained else None
     origin = Origin(name=name, options=options, weights=weights, untrained=not pretrained)
     return model, Card(origin, TaskSpec(kind="classification", frame=frame, classes=tuple(classes)))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from edgeyard.errors import InputError, some
+from edgeyard.models.module_tree import named_modules
 
 State = dict[str, Tensor]
 _EMA = re.compile(r"(^|[._])(ema|averaged)([._]|$)", re.IGNORECASE)
@@ -26,7 +27,7 @@ def load_state(model: nn.Module, checkpoint: Any, ema: bool = True, key: str | N
     own_names = {_plain(name): name for name in model.state_dict()}
     wanted = {_plain(name): tensor for name, tensor in model.state_dict().items()}
     prefix, state = _choose(_copies(stored, wanted), ema, key)
-    for name, module in model.named_modules():
+    for name, module in named_modules(model):
         if hasattr(module, "fit_state"):  # a position encoding from another input size
             module.fit_state(state, f"{name}.")
     _require_same_tensors(state, wanted)

@@ -1,12 +1,16 @@
 """Applying a user's options to a model's task."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
 from edgeyard.errors import InputError
-from edgeyard.manifest import TaskSpec
+from edgeyard.manifest import FrameSpec, TaskSpec
+
+# Pixels from 0 to 1 have no larger mean, and no model divides them by more.
+_LARGEST = {"mean": 1, "std": 4}
 
 
 def adjusted(task: TaskSpec, frame: Mapping[str, Any], **fields: Any) -> TaskSpec:
@@ -18,8 +22,29 @@ def adjusted(task: TaskSpec, frame: Mapping[str, Any], **fields: Any) -> TaskSpe
         raise InputError(f"The model has {len(task.classes)} classes. Give as many names.")
     try:
         whole = task.model_dump() | fields | {"frame": task.frame.model_dump() | frame}
-        return TaskSpec.model_validate(whole)
+        changed = TaskSpec.model_validate(whole)
     except ValidationError as error:
         first = error.errors()[0]
         option = next(str(part) for part in first["loc"] if part != "frame").replace("_", "-")
         raise InputError(f"--{option} is not valid: {first['msg']}.") from None
+    _require_unit_scale(changed.frame, frame.keys() & {"mean", "std"})
+    return changed
+
+
+def numbered_classes(scores: int) -> list[str]:
+    """Names for a model with this many scores. A single score tells two classes apart."""
+    return [str(index) for index in range(2 if scores == 1 else scores)]
+
+
+def _require_unit_scale(frame: FrameSpec, given: Collection[str]) -> None:
+    values = {name: getattr(frame, name) for name in sorted(given)}
+    for name, numbers in values.items():
+        if not all(map(math.isfinite, numbers)):
+            raise InputError(f"--{name} is not valid: give three finite numbers.")
+        if max(map(abs, numbers)) > _LARGEST[name]:
+            divided = ",".join(f"{number / 255:.4g}" for number in numbers)
+            raise InputError(
+                f"--mean and --std are of pixels scaled to 0..1, and this --{name} is on the scale "
+                f"of 0..255. Divide by 255, as in --{name} {divided}. For a model that takes "
+                "pixels from 0 to 255 undivided, --std is 1/255: 0.003922 for each channel."
+            )

@@ -42,6 +42,8 @@ def create_subject(
         options["pretrained"] = False
     model = create_model(name, weights, **options)
     card = card_of(model)
+    if card.origin.options.get("num_classes") == 1:
+        raise InputError("Training needs a logit for each class. Leave out num_classes=1.")
     if card.origin.untrained and PRETRAINED[pretrained]:
         _load_pretrained(model, name, PRETRAINED[pretrained])
     assert card.task is not None

@@ -1,8 +1,8 @@
 """Calling any model with named tensors."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError, some
+from edgeyard.exporters.capture.snapshot import undisturbed
 from edgeyard.exporters.source import blank
 from edgeyard.manifest import TensorSpec
 from edgeyard.models.user_code import explain
@@ -28,6 +29,7 @@ class FlatCall(nn.Module):
         self.model = model
         self.output_names: list[str] = []
         self.returned_as: dict[str, str] = {}
+        self.fills_a_cache = False
         try:
             bound = inspect.signature(model.forward).bind(*arguments, **keywords)
         except TypeError as error:
@@ -101,8 +103,14 @@ class FlatCall(nn.Module):
         return tuple(tensor for _, tensor in self._call_model(tensors))
 
     def evaluate(self, inputs: Tensors) -> dict[str, np.ndarray]:
+        """The model's outputs. The model is left as it was."""
+        with undisturbed(self.model):
+            return self.run(inputs)
+
+    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
+        """One call of the model as it stands, which may change it."""
         try:
-            with evaluating(self.model), torch.no_grad():
+            with torch.no_grad():
                 results = self._call_model([torch.tensor(inputs[name]) for name in self.examples])
         except Exception as error:
             shapes = some(f"{name} {list(x.shape)}" for name, x in inputs.items())
@@ -117,8 +125,13 @@ class FlatCall(nn.Module):
             names = _names([path for path, _ in results], "output")
             self.returned_as = {f"{name}_out": name for name in names if name in self.examples}
             self.output_names = [f"{name}_out" if name in self.examples else name for name in names]
+        if len(results) != len(self.output_names):
+            raise InputError(
+                f"The model returns {len(results)} tensors in place of {len(self.output_names)} "
+                f"({some(self.output_names)}). Have it return just those, on every call."
+            )
         return {
-            name: y.detach().numpy()
+            name: y.detach().numpy().copy()  # it may be the model's own buffer
             for name, (_, y) in zip(self.output_names, results, strict=True)
         }
 
@@ -141,14 +154,3 @@ def _names(paths: Sequence[Sequence[Any]], stem: str) -> list[str]:
         for path, full in zip(parts, whole, strict=True)
     ]
     return short if len(set(short)) == len(short) else whole
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

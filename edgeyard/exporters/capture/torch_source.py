@@ -3,6 +3,7 @@
 import copy
 import inspect
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,19 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from edgeyard.bundle import TOKENIZER
+from edgeyard.bundle import TOKENIZER, Tensors
 from edgeyard.errors import InputError
 from edgeyard.exporters.capture.flat_call import FlatCall
+from edgeyard.exporters.capture.hidden_state import require_stateless
 from edgeyard.exporters.capture.tracing import trace
 from edgeyard.exporters.source import Request, Source
 from edgeyard.manifest import TaskSpec
 from edgeyard.models.builtins import BUILTINS
 from edgeyard.models.catalog import card_of, create_model, options_for
+from edgeyard.models.module_tree import buffers, parameters
 from edgeyard.models.vocabulary import tokenizer_file
 from edgeyard.tasks import frame_task
+from edgeyard.tasks.settings import adjusted, numbered_classes
 
 
 def torch_source(model: Any, request: Request) -> Source:
@@ -33,6 +37,7 @@ def torch_source(model: Any, request: Request) -> Source:
         raise InputError("TorchScript cannot be captured. Give the module that it was made from.")
     elif request.weights or request.options:
         raise InputError("A module is exported as it is. Give weights and options to create_model.")
+    model = _unwrapped(model)
     card = card_of(model)
     if card.origin.untrained and not request.untrained:
         raise InputError(_no_weights(card.origin.name))
@@ -40,7 +45,9 @@ def torch_source(model: Any, request: Request) -> Source:
         update={"untrained": request.untrained and not card.origin.weights_sha256}
     )
     examples = card.example_inputs if request.example_inputs is None else request.example_inputs
-    spec = request.adjust(_sized_like(card.task, examples))
+    own = _sized_like(card.task, examples)
+    # Its head may have been replaced since it was created, so its output gives the classes.
+    spec = replace(request, classes=None).adjust(own) if own else request.adjust(None)
     files = {}
     if spec and spec.tokens:
         files[TOKENIZER] = tokenizer_file(request.tokenizer, card.tokenizer)
@@ -56,7 +63,10 @@ def torch_source(model: Any, request: Request) -> Source:
     else:
         name = next(iter(inspect.signature(model.forward).parameters), "x")
         raise InputError(f"Give the model's inputs: --input {name}:1x3x224x224, or example_inputs.")
-    call.evaluate(call.examples)  # learns the outputs, and fails early on a wrong shape
+    outputs = require_stateless(call)  # also learns the outputs, and fails early on a wrong shape
+    if spec:
+        spec = adjusted(_counted(spec, outputs), {}, classes=request.classes)
+        task = frame_task(spec, files.__getitem__)
     real = task is None and not request.inputs and examples is not None
     return Source(
         origin=origin,
@@ -100,12 +110,33 @@ def _sized_like(task: TaskSpec | None, examples: Any) -> TaskSpec | None:
     return task.model_copy(update={"frame": frame})
 
 
+def _counted(task: TaskSpec, outputs: Tensors) -> TaskSpec:
+    if not task.classes or task.kind not in ("classification", "segmentation"):
+        return task
+    classes = tuple(numbered_classes(outputs["logits"].shape[1]))
+    return (
+        task if len(classes) == len(task.classes) else task.model_copy(update={"classes": classes})
+    )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif (compiled := model._modules.get("_orig_mod")) is not None:
+            model = compiled
+        else:
+            return model
+
+
 def _on_cpu(model: nn.Module) -> nn.Module:
     """The model in FP32 on the CPU, as a copy if it is not that already."""
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
-    model = getattr(model, "_orig_mod", model)
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = [*parameters(model), *buffers(model)]
+    if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors):
+        raise InputError("Some of the model's layers have no weights yet. Load them first.")
     if all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors):
         return model
-    return copy.deepcopy(model).cpu().float()
+    model = copy.deepcopy(model)
+    for tensor in (*parameters(model), *buffers(model)):
+        tensor.data = tensor.data.to("cpu", torch.float32 if tensor.is_floating_point() else None)
+    return model

@@ -14,7 +14,8 @@ import torch
 from onnxscript import opset20 as op
 
 from edgeyard.errors import CompileError
-from edgeyard.exporters.capture.flat_call import FlatCall, evaluating
+from edgeyard.exporters.capture.flat_call import FlatCall
+from edgeyard.exporters.capture.snapshot import undisturbed
 from edgeyard.models.user_code import explain
 
 OPSET = 20
@@ -22,7 +23,9 @@ OPSET = 20
 
 def trace(call: FlatCall) -> ir.Model:
     try:
-        with evaluating(call), _quiet():
+        with undisturbed(call), _quiet():
+            if call.fills_a_cache:  # its contents are then constants, and not part of the graph
+                call.run(call.examples)
             program = torch.onnx.export(
                 call,
                 tuple(torch.tensor(example) for example in call.examples.values()),

@@ -1,0 +1,63 @@
+"""Walking a module without its own methods, which an attribute such as `modules` can hide."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Each module once, with its path."""
+    found, seen = [("", model)], {id(model)}
+    for path, module in found:
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append((f"{path}.{name}".lstrip("."), child))
+    return found
+
+
+def parameters(model: nn.Module) -> list[torch.Tensor]:
+    """Those of every module."""
+    owned = (module._parameters.values() for _, module in named_modules(model))
+    return [tensor for tensors in owned for tensor in tensors if tensor is not None]
+
+
+def buffers(model: nn.Module, saved_only: bool = False) -> list[torch.Tensor]:
+    """Those of every module, or only those that a state dict holds."""
+    return [
+        tensor
+        for _, module in named_modules(model)
+        for name, tensor in module._buffers.items()
+        if tensor is not None and not (saved_only and name in module._non_persistent_buffers_set)
+    ]
+
+
+def set_training(model: nn.Module, training: bool) -> None:
+    """As `model.train(training)`, which a model may extend, wherever that can be called."""
+    modules = [module for _, module in named_modules(model)]
+    flagged = [module for module in modules if isinstance(module.training, int)]
+    hidden = any(vars(module).keys() & {"children", "eval", "train"} for module in modules)
+    if hidden or len(flagged) < len(modules):
+        for module in flagged:
+            module.training = training
+    elif training:
+        model.train()
+    else:
+        model.eval()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, and afterwards each module's own mode again."""
+    modes = [(module, module.training) for _, module in named_modules(model)]
+    was_training = model.training is True
+    set_training(model, False)
+    try:
+        yield
+    finally:
+        if was_training:
+            set_training(model, True)
+        for module, training in modes:
+            module.training = training
