@@ -14,7 +14,13 @@ os.environ["DEPTHAI_PROTOCOL"] = "usb"  # never search the network for cameras
 os.environ["EDGEYARD_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "edgeyard")
 
 # What a board with only the base install can run.
-ON_BASE_INSTALL = ("test_bench.py", "test_power.py", "test_remote.py", "test_runners.py")
+ON_BASE_INSTALL = (
+    "test_bench.py",
+    "test_power.py",
+    "test_remote.py",
+    "test_runners.py",
+    "test_identity.py",
+)
 
 
 def pytest_ignore_collect(collection_path):

@@ -4,6 +4,7 @@ Commands import what they need when they run, so that `--help` is instant.
 """
 
 import gc
+import io
 import logging
 import signal
 import sys
@@ -69,6 +70,8 @@ class _Progress(logging.Handler):
 def main() -> None:
     # Capture makes millions of objects that all stay. Sweeping them often would slow it.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid text
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("edgeyard")
     log.handlers, log.propagate = [_Progress()], False
     log.setLevel(logging.INFO)
