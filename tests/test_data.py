@@ -387,3 +387,18 @@ def test_frames_that_are_left_out_are_named(tmp_path, caplog):
     (tmp_path / "frames/b.heic").touch()
     assert Samples(tmp_path, CLASSIFYING).count == 1
     assert "skipping 10 other files: 0.png" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["b.png", "", "a.png\0"])
+def test_an_annotated_image_that_is_missing_is_named_before_any_work(tmp_path, name):
+    listing(tmp_path, images=[{"id": 7, "file_name": name}])
+    with pytest.raises(InputError, match="lists images that"):
+        Samples(tmp_path, DETECTING)
+
+
+def test_labels_beside_the_frames_folder_are_found_from_it(tmp_path):
+    frames(tmp_path / "images", "1.png")
+    (tmp_path / "labels.csv").write_text("file,label\n1.png,b\n")
+    assert (
+        truths(tmp_path / "images", CLASSIFYING) == truths(tmp_path, CLASSIFYING) == [{"label": 1}]
+    )

@@ -247,6 +247,8 @@ def test_unclear_angles_are_refused(tmp_path, text, message):
             ["a", "b.1"],
         ),
         ("image_dir: images\nimu_dir: imus\nImage-List: 0001\n", "Write it as image_list"),
+        ("image_dir: images\nimu_dir: imus\nimagelist: 0001\n", "Write it as image_list"),
+        ("image_dir: imus\nimage_dir: images\n", "more than once"),
         ("image_dir: pictures\n", "does not exist"),
         ("image_dir: [images\n", "not valid YAML"),
     ],

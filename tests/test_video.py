@@ -167,3 +167,12 @@ def test_a_playlist_or_an_empty_file_is_not_a_video(tmp_path, monkeypatch, text)
     (tmp_path / "list.mp4").write_text(text)
     with pytest.raises(InputError, match="not a video"):
         read(tmp_path / "list.mp4")
+
+
+def test_hdr_is_mapped_to_ordinary_tones(tmp_path):
+    def as_pq(stream):
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = 16, 9
+
+    plain = videos.write(tmp_path / "plain.mp4", count=1, pixels="yuv420p10le")
+    hdr = videos.write(tmp_path / "hdr.mp4", count=1, pixels="yuv420p10le", adjust=as_pq)
+    assert read(hdr)[0].std() > 1.2 * read(plain)[0].std()  # unmapped, it looks washed out

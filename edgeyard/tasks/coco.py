@@ -139,12 +139,18 @@ def read_entries(path: Path, spec: TaskSpec, split: str | None) -> list[Entry]:
         splits = some(sorted({entry.split for entry in entries if entry.split}))
         what = f"split '{split}'. It has {splits}" if split else "samples. Add some"
         raise InputError(f"{path} has no {what}.")
+    if missing := sorted(file.name for file in {e.file for e in kept} if not file.is_file()):
+        raise InputError(
+            f"{path} lists images that {folder} lacks: {some(map(repr, missing))}. Add them."
+        )
     return sorted(kept, key=lambda entry: entry.file)
 
 
 def _files(path: Path, folder: Path, images: dict[Id, _Image]) -> dict[Id, Path]:
     # A Windows path splits at either slash.
-    files = {key: folder / PureWindowsPath(image.file_name).name for key, image in images.items()}
+    files = {
+        key: folder / PureWindowsPath(image.file_name.strip()).name for key, image in images.items()
+    }
     if len({file.stem for file in files.values()}) < len(files):
         raise InputError(f"{path} lists two images of one name. Give each file its own.")
     return files

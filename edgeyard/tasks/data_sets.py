@@ -1,5 +1,6 @@
 """Where a data set keeps its parts: by custom, or by the YAML file of WaSR's authors."""
 
+import difflib
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -35,10 +36,13 @@ def read_data_set(path: Path) -> DataSet:
     try:
         # This loader keeps every value as text, so a folder named 2024 or 0001 stays that.
         fields = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        tree = yaml.compose(path.read_bytes(), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {gist(error, 4)}") from error
     if not isinstance(fields, dict) or not fields.get("image_dir"):
         raise InputError(f"{path} has no image_dir. Give it the keys {some(_KEYS)}.")
+    if twice := [key for key in _KEYS if sum(name.value == key for name, _ in tree.value) > 1]:
+        raise InputError(f"{path} gives {some(twice)} more than once. Keep one.")
 
     def place(key: str, needed: bool = True) -> Path | None:
         text = fields.get(key, "")
@@ -51,8 +55,8 @@ def read_data_set(path: Path) -> DataSet:
 
     # A key in another spelling would silently mean "every frame" or "no horizon".
     for key in fields.keys() - set(_KEYS):
-        if (meant := key.strip().lower().replace("-", "_").replace(" ", "_")) in _KEYS:
-            raise InputError(f"{path} has the key '{key}'. Write it as {meant}.")
+        if meant := difflib.get_close_matches(key.strip().lower(), _KEYS, 1, 0.85):
+            raise InputError(f"{path} has the key '{key}'. Write it as {meant[0]}.")
     folder, listing = place("image_dir") or path.parent, place("image_list")
     frames = images.files_by_name(folder, images.SUFFIXES)
     frames = _listed(listing, frames) if listing else frames
@@ -110,6 +114,7 @@ def files_of(path: Path) -> list[Path]:
     if suffix in SUFFIXES:
         found = read_data_set(path)
         folders = sorted({frame.parent for frame in found.frames.values()})
+        places += [beside(folder, "labels.csv") for folder in folders]
         places += [*folders, found.horizons, found.masks, found.listing]
         places.append(found.masks and found.masks.parent / _RUN_RECORD)
     elif suffix == ".json":

@@ -9,6 +9,7 @@ from edgeyard.errors import InputError, some
 from edgeyard.manifest import TaskSpec
 from edgeyard.tasks import images
 from edgeyard.tasks.class_names import ClassNames
+from edgeyard.tasks.data_sets import beside
 from edgeyard.tasks.images import Companion
 from edgeyard.tasks.outputs import is_from_a_run
 from edgeyard.tasks.segmentation import IGNORED, PALETTE
@@ -24,7 +25,8 @@ def find(spec: TaskSpec, path: Path, frames: Path, masks: Path | None) -> Compan
     if spec.kind == "segmentation" and masks:
         predicted = any(is_from_a_run(folder) for folder in (masks, masks.parent))
         return None if predicted else _masks(masks, len(spec.classes))
-    table = next(filter(Path.is_file, (path / _TABLE, frames / _TABLE)), None)
+    table = beside(path, _TABLE) if path.is_dir() else None
+    table = table or beside(frames, _TABLE)
     return _classes(table, spec.classes) if spec.kind == "classification" and table else None
 
 

@@ -27,6 +27,8 @@ _STRICT = {"err_detect": "crccheck+bitstream+buffer+explode"}
 _ZEROS = bytes(64)
 _ZEROED = re.compile(rb"\0{64}[^\0\1]")
 _TS_PACKET_BYTES = (188, 192, 204)
+# In H.273's numbers: PQ and HLG, which look washed out until they are mapped to BT.709.
+_HDR_CURVES, _TO_SDR = (16, 18), {"dst_color_trc": 1, "dst_color_primaries": 1}
 _TRIAL_PACKETS = 6
 # An MPEG-4 packet this short says "the same again", and decodes to nothing.
 _EMPTY_MPEG4_BYTES = 8
@@ -191,7 +193,8 @@ def _is_cut(codec: str, headers: bytes | None, key: bytes, last: bytes) -> bool:
 
 def _rgb(frame: Any, converter: Any) -> np.ndarray:
     deep = frame.format.components[0].bits == 16
-    return converter.reformat(frame, format="rgb48le" if deep else "rgb24").to_ndarray()
+    tones = _TO_SDR if frame.color_trc in _HDR_CURVES else {}
+    return converter.reformat(frame, format="rgb48le" if deep else "rgb24", **tones).to_ndarray()
 
 
 def _upright(pixels: np.ndarray, matrix: np.ndarray | None) -> np.ndarray:
