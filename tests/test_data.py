@@ -268,6 +268,7 @@ def test_an_object_needs_a_category_and_a_size(tmp_path, fields, message):
         (("a", "A"), "A", 1),
         (("1", "2"), "1.0", 0),
         (("1", "2"), "0", None),
+        (("a", "b"), "1.000e+00", 1),
         (("a", "b"), "-1", None),
         (("crane", "Crane"), "CRANE", None),
     ],

@@ -212,6 +212,8 @@ def test_the_horizon_follows_roll_and_pitch():
     [
         "frame,roll,pitch\n007.jpg,5,-3\n",
         "\ufeffTrip log\r\n\r\nPitch ; File;Roll;\r\n-3; C:\\frames\\007.JPG;5;\r\n;;;\r\n",
+        "frame;roll;pitch;fx\n7;5.000;-3.000;0.125\n",
+        "Day 02.01.2027\nframe;roll;pitch\n7;5,0;-3\n",
         "frame\troll\tpitch\tspeed\n7\t5.0\t-3e0\t\n",
     ],
 )
@@ -225,6 +227,7 @@ def test_angles_as_spreadsheets_save_them(tmp_path, text):
     ("text", "message"),
     [
         ("frame;roll;pitch\n7;1,005;3.5\n", "line 2: roll is '1,005'"),
+        ("frame;roll;pitch;fx\n7;1.005;3;4\n", "whose point may part thousands"),
         ("frame,roll,pitch\n7,5,5,3,1\n", "more cells than the header"),
         ("frame,roll,pitch\n7,,3\n", "roll is ''"),
         ("frame,roll,pitch\n7,1,3\n007,2,3\n", "repeats a frame"),

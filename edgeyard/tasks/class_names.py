@@ -1,6 +1,5 @@
 """Matching the names in a user's labels to a model's classes."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -21,15 +20,19 @@ class ClassNames:
         """The index of the class of that name."""
         return self._exact.get(name, self._loose.get(name_key(name)))
 
-    def by_name_or_index(self, text: str) -> int | None:
+    def by_name_or_index(self, text: str, decimal_mark: str) -> int | None:
         """The same, or the index that `text` spells. Classes named 1, 2, 3 go by name alone."""
-        number = re.fullmatch(r"0*(\d{1,9})(?:[.,]0+)?", text)
-        named = self.by_name(text)
-        if named is not None or not number:
+        if (named := self.by_name(text)) is not None:
             return named
+        try:
+            number = float(text.replace(decimal_mark, "."))  # NumPy writes 1 as 1.0e+00
+        except ValueError:
+            return None
+        if not number.is_integer():
+            return None
         if self._are_numbers:
-            return self.by_name(number[1])
-        return int(number[1]) if int(number[1]) < self._count else None
+            return self.by_name(str(int(number)))
+        return int(number) if 0 <= number < self._count else None
 
 
 def _unique(names: Iterable[str]) -> dict[str, int]:

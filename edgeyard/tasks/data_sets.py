@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -36,7 +37,7 @@ def read_data_set(path: Path) -> DataSet:
     try:
         # This loader keeps every value as text, so a folder named 2024 or 0001 stays that.
         fields = yaml.load(path.read_bytes(), yaml.BaseLoader)
-        tree = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+        tree: Any = yaml.compose(path.read_bytes(), yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {gist(error, 4)}") from error
     if not isinstance(fields, dict) or not fields.get("image_dir"):

@@ -64,9 +64,9 @@ def read_frame(path: Path, depth: BitDepth | None = None) -> np.ndarray:
 def read_levels(path: Path) -> tuple[np.ndarray, int | None]:
     """Upright grey or BGR at the file's own depth, and the level of white if the file states it."""
     contents, header = _open(path)
-    if header and (header.format, header.mode) == ("TIFF", "RGBA") and _tiff_bits(header) == 8:
-        with _decoding(path):  # OpenCV would darken the colours by their alpha
-            return cv2.cvtColor(np.asarray(header), cv2.COLOR_RGBA2BGR), None
+    if header and _is_misread_by_opencv(header):
+        with _decoding(path):
+            return np.asarray(ImageOps.exif_transpose(header).convert("RGB"))[..., ::-1], None
     levels = _decode(path, contents)
     return levels, _stated_white(contents, header, levels)
 
@@ -84,7 +84,7 @@ def read_ids(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
     contents, header = _open(path)
     if header and header.mode in ("P", "1"):  # OpenCV would turn the indices into colours
         with _decoding(path):
-            palette = np.reshape(header.getpalette(), (-1, 3)) if header.mode == "P" else None
+            palette = np.reshape(colours, (-1, 3)) if (colours := header.getpalette()) else None
             return np.array(ImageOps.exif_transpose(header), np.uint8), palette
     _require_opaque(path, header)
     values = _decode(path, contents)
@@ -161,6 +161,13 @@ def _stated_white(contents: bytes, header: Any, levels: np.ndarray) -> int | Non
             return _WHITE_16
         white = max(header.tag_v2.get(_MAX_SAMPLE_VALUE, [0]))
     return None if white in (0, _WHITE_16) else white
+
+
+def _is_misread_by_opencv(header: Image.Image) -> bool:
+    """It darkens a TIFF's colours by their alpha, and version 4 ignores a WebP's rotation."""
+    if header.format == "TIFF":
+        return header.mode == "RGBA" and _tiff_bits(header) == 8
+    return header.format == "WEBP" and "exif" in header.info
 
 
 def _tiff_bits(header: Any) -> int:

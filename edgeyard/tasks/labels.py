@@ -23,8 +23,7 @@ _LOSSLESS = (".png", ".bmp", ".pgm", ".tif", ".tiff")
 def find(spec: TaskSpec, path: Path, frames: Path, masks: Path | None) -> Companion | None:
     """Reads a frame's truth, given its name and shape. None where the data has no labels."""
     if spec.kind == "segmentation" and masks:
-        predicted = any(is_from_a_run(folder) for folder in (masks, masks.parent))
-        return None if predicted else _masks(masks, len(spec.classes))
+        return None if is_from_a_run(masks) else _masks(masks, len(spec.classes))
     table = beside(path, _TABLE) if path.is_dir() else None
     table = table or beside(frames, _TABLE)
     return _classes(table, spec.classes) if spec.kind == "classification" and table else None
@@ -94,7 +93,7 @@ def _classes(table: Path, names: tuple[str, ...]) -> Companion:
     classes = ClassNames(names)
     for row in read_table(table, ("file", "label"), aliases):
         text = row.cells["label"]
-        label = classes.by_name_or_index(text)
+        label = classes.by_name_or_index(text, row.decimal_mark)
         if label is None:
             raise InputError(
                 f"{table}, line {row.line}: '{text}' is not one of the model's {len(names)} "

@@ -30,6 +30,11 @@ class Row:
 
     def number(self, column: str) -> float:
         text = self.cells[column]
+        if self.decimal_mark == "," and "." in text:
+            raise InputError(
+                f"{self.path}, line {self.line}: {column} is '{text}', whose point may part "
+                "thousands. Leave such points out, or save the file with commas between its cells."
+            )
         try:
             value = float(text.replace(self.decimal_mark, ".").replace("\N{MINUS SIGN}", "-"))
         except ValueError:
@@ -66,13 +71,20 @@ def read_table(
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
             headers = (_header(cells, aliases or {}) for cells in reader)
             if header := next((names for names in headers if set(required) <= set(names)), None):
-                # Spreadsheets turn to semicolons where the comma is the decimal mark.
-                mark = "," if delimiter == ";" and not re.search(r"\d\.\d", text) else "."
+                mark = _decimal_mark(text) if delimiter == ";" else "."
                 yield from _rows(path, header, ((reader.line_num, row) for row in reader), mark)
                 return
     except csv.Error as error:
         raise InputError(f"{path} is not CSV ({gist(error)}). Save it as that.") from error
     raise InputError(f"{path} has no header with {some(required, 9)}. Name those columns.")
+
+
+def _decimal_mark(text: str) -> str:
+    """Spreadsheets turn to semicolons where the comma is the decimal mark, and 1.234 is 1234."""
+    pointed = re.finditer(
+        r'(?:^|;)[ "]*[-+\u2212]?(\d*\.\d+(?:[eE][-+]?\d+)?)[ "]*(?=;|$)', text, re.M
+    )
+    return "," if all(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", each[1]) for each in pointed) else "."
 
 
 def _header(cells: list[str], aliases: Mapping[str, str]) -> list[str]:

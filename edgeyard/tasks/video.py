@@ -121,7 +121,7 @@ class Video:
                     raise InputError(f"{self._path} holds no video. Give a file that does.")
                 yield stream
         except av.FFmpegError as error:
-            raise self._damaged(error.strerror) from error
+            raise self._damaged(error.strerror or gist(error)) from error
 
     def _packets(self, stream: Any, warn: bool = False) -> Iterator[Any]:
         """From the first key frame on: a recording can join a stream between two."""
