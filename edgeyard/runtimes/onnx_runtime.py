@@ -18,7 +18,7 @@ from edgeyard.runtimes.backend import Backend, Settings, usable_cores
 class Session(Backend):
     """Any ONNX graph. Unoptimised, it computes each node just as it is written.
 
-    With `exact_int8`, it avoids the kernels that can saturate, on a CPU that has such.
+    With `exact_int8`, its optimiser avoids the kernels that can saturate, on a CPU that has such.
     """
 
     description = f"onnxruntime {onnxruntime.__version__}"
@@ -40,11 +40,10 @@ class Session(Backend):
         options.intra_op_num_threads = threads or 0
         # Workers that spin on after a run take the cores from pre- and post-processing.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if exact_int8 and kernels_saturate():
+        if optimise and exact_int8 and kernels_saturate():
             # Q/DQ layers then compute in float, and integer operators take unsigned weights.
             options.add_session_config_entry("session.disable_quant_qdq", "1")
             options.add_session_config_entry("session.x64quantprecision", "1")
-            optimise = optimise or _has_integer_products(graph)  # the optimiser converts them
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if save_to:
@@ -65,11 +64,6 @@ class Session(Backend):
             raise InputError(f"The graph failed on this input: {gist(error)}") from error
 
 
-def _has_integer_products(graph: Path | bytes) -> bool:
-    contents = graph if isinstance(graph, bytes) else graph.read_bytes()
-    return any(name.encode() in contents for name in saturation.INTEGER_PRODUCTS)
-
-
 def evaluate(graph: bytes, feeds: Tensors) -> dict[str, np.ndarray]:
     return Session(graph).infer(feeds)
 
@@ -88,7 +82,7 @@ def open_backend(bundle: Bundle, settings: Settings, profile_to: Path | None = N
     exact = saturation.may_saturate(manifest) and kernels_saturate()
 
     def load(path: Path, optimise: bool = True, save_to: Path | None = None) -> Session:
-        session = Session(path, settings.threads, optimise, save_to, profile_to, exact and optimise)
+        session = Session(path, settings.threads, optimise, save_to, profile_to, exact)
         session.description += saturation.exact_kernels_note(manifest) if exact else ""
         return session
 

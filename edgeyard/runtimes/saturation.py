@@ -14,22 +14,13 @@ from edgeyard.manifest import Manifest
 # What such a bundle has among its `target_facts`.
 CANNOT_SATURATE = {"weights": "cannot saturate"}
 _TEST_GRAPH = Path(__file__).with_name("saturation.onnx")
-# Parts of the names of the operators that multiply bytes.
-INTEGER_PRODUCTS = (
-    "QLinear",
-    "MatMulInteger",
-    "ConvInteger",
-    "QGemm",
-    "QAttention",
-    "DynamicQuantize",
-)
+# Parts of the names of the operators that make or take quantised tensors.
+_QUANTISED = ("Quantize", "Dequantize", "QLinear", "Integer", "QGemm", "QAttention")
 
 
 def is_quantised_op(op_type: str) -> bool:
     """Whether the operator makes or takes quantised tensors."""
-    return any(
-        word in op_type for word in (*INTEGER_PRODUCTS, "QuantizeLinear", "DequantizeLinear")
-    )
+    return any(word in op_type for word in _QUANTISED)
 
 
 def may_saturate(manifest: Manifest) -> bool:
