@@ -19,7 +19,7 @@ LARGEST_BLOCK, MOMENT_BYTES = 1152, 256 * 2**20
 PLACES = 16384
 # The peaks that show a tail, and the values that pass a range together when one does.
 _TAIL, _CLIPPED_TOGETHER = 8, 8
-_BORROWED = 3
+_BORROWED, _MOST_ROOM = 3, 2
 
 
 class Extent:
@@ -57,9 +57,14 @@ class Extent:
         # `gains` of the weights that read them make channels of unlike scale comparable.
         usual = np.median(tail * gains) / (np.maximum(gains, np.median(gains) / 2) + 1e-30)
         borrowed = _BORROWED * usual * np.sqrt(self._silent / self.samples)
-        tail = np.maximum(tail, borrowed) + 1e-30
+        # A few odd frames make a long tail, and room for their like costs every other frame dearly.
+        own = self._headroom(tail, levels).clip(max=self.peak * _MOST_ROOM / np.sqrt(self.samples))
+        return self.peak + np.maximum(own, self._headroom(borrowed, levels))
+
+    def _headroom(self, tail: np.ndarray, levels: int) -> np.ndarray:
+        tail = tail + 1e-30
         rounding = (self._active + 1) * (self.peak + 3 * tail) / (12 * levels**2)
-        return self.peak + tail * np.log(_CLIPPED_TOGETHER * tail / rounding).clip(0, _TAIL)
+        return tail * np.log(_CLIPPED_TOGETHER * tail / rounding).clip(0, _TAIL)
 
 
 @dataclass
