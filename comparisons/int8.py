@@ -22,8 +22,8 @@ from comparisons.common import (
     shared_data,
     shown,
 )
-from edgeyard.runtimes.agreement import error
 from edgeyard.tasks import task_for
+from edgeyard.tasks.metrics.agreement import error
 from edgeyard.tasks.samples import Samples
 
 MODELS = ("timm/mobilenetv4_conv_small.e2400_r224_in1k", "timm/resnet18.a1_in1k")

@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
+from PIL import Image
 
 import edgeyard
 from edgeyard.bundle import GRAPH, seal
@@ -15,7 +18,7 @@ from edgeyard.calibration.weight_pairs import saturation_facts
 from edgeyard.manifest import Manifest, Origin, TensorSpec
 from edgeyard.passes import cost
 from edgeyard.runtimes import onnx_runtime, open_vino
-from edgeyard.runtimes.saturation import CANNOT_SATURATE
+from edgeyard.runtimes.saturation import CANNOT_SATURATE, may_saturate
 from edgeyard.targets import TARGETS
 from tests import without_vnni
 from tests.graphs import Graph
@@ -179,3 +182,42 @@ checks = onnx_runtime.kernels_saturate, open_vino.kernels_saturate, open_vino.ha
 print(json.dumps([check() for check in checks]))
 """
     assert run_without_vnni(script) == [True, True, False]
+
+
+def test_the_first_releases_int8_bundles_are_right_without_vnni():
+    script = """
+import json, sys, numpy as np, edgeyard
+sys.modules["onnx"] = sys.modules["onnx_ir"] = None  # as on the base install
+def worst_error(folder):
+    with edgeyard.load(folder) as runner:
+        feeds, expected = runner.bundle.probe()
+        return float(abs(runner.backend.infer(feeds)["logits"] / expected["logits"] - 1).max())
+print(json.dumps([worst_error(folder) for folder in sys.argv[1:]]))
+"""
+    folders = [Path(__file__).parent / "stored" / f"bundle-1-int8-{name}" for name in RUNTIMES]
+    assert max(run_without_vnni(script, *folders)) < 0.01
+
+
+@pytest.mark.parametrize("target", RUNTIMES)
+def test_an_exported_bundle_records_that_it_cannot_saturate(target, tmp_path):
+    g = Graph()
+    onnx.save(g.model(g.conv(g.Relu(g.conv(g.input(1, 3, 8, 8), 3, 8)), 8, 3)), tmp_path / "m.onnx")
+    (frames := tmp_path / "frames").mkdir()
+    for number in range(8):
+        Image.fromarray(g.random.randint(0, 256, (8, 8, 3), np.uint8)).save(
+            frames / f"{number}.png"
+        )
+    settings = {"task": "segmentation", "precision": "int8", "data": frames, "max_drop": "none"}
+    bundle = edgeyard.export(tmp_path / "m.onnx", out=tmp_path / "b", target=target, **settings)
+    assert not may_saturate(edgeyard.Bundle.open(bundle).manifest)
+
+
+@pytest.mark.parametrize("target", [*RUNTIMES, "tensorrt"])
+def test_only_neighbouring_weights_share_their_range_and_only_on_a_cpu(target):
+    g = Graph()
+    weight = np.float32([[1, 0, -1, 1], [1, 1, 0, 0]])
+    model = prepared(g, g.Gemm(g.input(64, 4), weight, transB=1))
+    feeds = [{"x0": np.float32(g.random.choice([-1, 1], (64, 4)))}]
+    (rounded,) = Quantiser(model, TARGETS[target].int8, lambda: feeds).weights.values()
+    pair = 127 if target == "tensorrt" else 64
+    assert rounded.whole[0].tolist() == [[127, 0, -127, 127], [pair, pair, 0, 0]]
