@@ -51,10 +51,15 @@ class Bundle:
         folder = Path(path)
         fields = _manifest_fields(folder)
         if fields is None:
-            problem = f"has no readable {MANIFEST}" if folder.exists() else "does not exist"
+            problem = _why_no_bundle(folder)
             raise InputError(f"{folder} {problem}. Give a folder made by `edgeyard export`.")
         version = fields.get("format_version")
-        if version not in range(1, FORMAT_VERSION + 1):
+        if type(version) is not int or version < 1:
+            raise InputError(
+                f"{folder / MANIFEST} is damaged at format_version: {version!r} is not a version "
+                "number. Export it again."
+            )
+        if version > FORMAT_VERSION:
             raise InputError(
                 f"{folder} is in bundle format {version}, and this edgeyard reads formats up "
                 f"to {FORMAT_VERSION}. Upgrade edgeyard."
@@ -146,6 +151,18 @@ def _require_replaceable(out: Path) -> None:
     # A fresh disk has lost+found, and a folder that git keeps has a hidden file.
     if not out.is_dir() or any(x.name[0] != "." and x.name != "lost+found" for x in out.iterdir()):
         raise InputError(f"{out} exists and is not a bundle, so it stays. Choose another -o.")
+
+
+def _why_no_bundle(folder: Path) -> str:
+    detail = ""
+    try:
+        json.loads((folder / MANIFEST).read_bytes())
+    except ValueError as error:
+        detail = f" ({error})"
+    except OSError:
+        if not folder.exists():
+            return "does not exist"
+    return f"has no readable {MANIFEST}{detail}"
 
 
 def _manifest_fields(folder: Path) -> dict[str, Any] | None:

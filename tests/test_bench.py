@@ -49,7 +49,7 @@ def test_the_command_prints_one_table_and_saves(cli, ewasr_bundle, tmp_path, roo
     assert {"preprocess", "FPS, sustained", "At 200 FPS: missed", "Peak memory"} <= rows.keys()
     assert "Power was not measured: this is no Jetson" in done.out
     saved = Report.load(tmp_path / "r.json")
-    assert (saved.format_version, saved.environment.edgeyard) == (1, edgeyard.__version__)
+    assert (saved.format_version, saved.environment.edgeyard) == (2, edgeyard.__version__)
     for result in saved.results:
         assert (result.threads, result.power, result.mept) == (1, None, None)
         assert result.not_measured.keys() == {"power", "mept"}

@@ -13,7 +13,7 @@ import pytest
 
 import edgeyard
 from edgeyard.benchmarks.doctor import examine
-from edgeyard.runtimes import agreement
+from edgeyard.tasks.metrics import agreement
 from tests import tiny
 
 X = tiny.sample()
