@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 import pytest
+from pycocotools.cocoeval import COCOeval
 
+from edgeyard.manifest import OutputPart, OutputRule
 from edgeyard.tasks.metrics.boxes import BoxScorer
 from edgeyard.tasks.metrics.classes import ClassScorer
 from edgeyard.tasks.metrics.masks import MaskScorer
@@ -50,10 +52,9 @@ def test_a_lost_buoy_shows_though_the_iou_hardly_moves():
     assert (lossy.scores()["obstacle recall"], lossy.lost(exact), exact.lost(lossy)) == (0.5, 1, 0)
 
 
-def test_a_doubtful_pixel_counts_for_its_confidence():
-    truth = {"mask": picture("~~.."), "confidence": np.array([[1, 0.1, 1, 1]])}
-    scores = scored(MaskScorer(MARITIME), ({"mask": picture("~...")}, truth)).scores()
-    assert (scores["IoU water"], scores["IoU sky"]) == pytest.approx((1 / 1.1, 2 / 2.1))
+def test_an_object_that_fp32_doubts_is_not_counted():
+    truth = {"mask": picture("#~#~"), "sure": np.array([[True, True, False, True]])}
+    assert scored(MaskScorer(MARITIME), ({"mask": picture("#~~~")}, truth)).seen == [1]
 
 
 def boxes(*rows):
@@ -86,15 +87,73 @@ def test_classes():
     logits = {"logits": np.array([9, 8, 7, 6, 5, 4.0])}
     scorer = scored(ClassScorer(), *((logits, {"label": label}) for label in (0, 4, 5, 1)))
     assert scorer.scores() == {"top-1": 0.25, "top-5": 0.75}
-    near_tie = {"label": 1, "probabilities": np.array([0.48, 0.52, 0, 0, 0, 0])}
-    assert scored(ClassScorer(), (logits, near_tie)).scores()["top-1"] == pytest.approx(0.96)
 
 
-@pytest.mark.parametrize("arrange", [np.asarray, np.transpose])
-def test_large_channels_do_not_hide_the_error_of_small_ones(arrange):
+def test_large_channels_do_not_hide_the_error_of_small_ones():
+    parts = OutputPart(channels=((0, 2),)), OutputPart(channels=((2, 3),))
     expected = np.tile([300, 400, 0.5], (7, 1))
-    pair = {"y": arrange(expected + [3, 4, 0.1])}, {"y": arrange(expected)}  # noqa: RUF005
-    assert scored(TensorScorer(), pair).scores() == pytest.approx({"error": 0.2})
+    pair = {"y": expected + [3, 4, 0.1]}, {"y": expected}  # noqa: RUF005
+    scorer = TensorScorer({"y": OutputRule(axis=1, parts=parts)})
+    assert scored(scorer, pair).scores() == pytest.approx({"error": 0.2})
+
+
+def random_boxes(random):
+    """An answer and its truth, with misses, false boxes, crowds and tied scores."""
+    corners = random.uniform(0, 50, (random.randint(6), 2))
+    true = np.hstack([corners, corners + random.uniform(10, 30, corners.shape)])
+    classes, picks = random.randint(4, size=len(true)), random.permutation(2 * len(true))[1:] // 2
+    answer = {
+        "boxes": true[picks] + random.normal(0, 1.5, (len(picks), 4)),
+        "scores": -np.sort(-random.uniform(size=len(picks)).round(1)),
+        "classes": classes[picks] + (random.uniform(size=len(picks)) < 0.2),
+    }
+    return answer, {"boxes": true, "classes": classes, "ignored": random.rand(len(true)) < 0.1}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ap_and_ar_are_those_of_pycocotools(seed):
+    random = np.random.RandomState(seed)
+    scorer = scored(BoxScorer("AP50", 0.3), *(random_boxes(random) for _ in range(30)))
+    judge = COCOeval(scorer._indexed(scorer._true), scorer._indexed(scorer._predicted), "bbox")
+    judge.evaluate()
+    judge.accumulate()
+    judge.summarize()
+    expected = {"AP50-95": judge.stats[0], "AP50": judge.stats[1], "AR50-95": judge.stats[8]}
+    assert scorer.scores() == pytest.approx(expected, abs=1e-9)
+
+
+def random_masks(random):
+    return [{"mask": random.randint(3, size=(5, 6)).astype(np.uint8)} for _ in range(2)]
+
+
+def random_classes(random):
+    return {"logits": random.normal(size=9)}, {"label": random.randint(9)}
+
+
+def random_tensors(random):
+    return [{"y": random.normal(size=9)} for _ in range(2)]
+
+
+def untied_boxes(random):
+    answer, truth = random_boxes(random)
+    return answer | {"scores": -np.sort(-random.uniform(size=len(answer["scores"])))}, truth
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: BoxScorer("AP50", 0.3, masks=False), untied_boxes),
+        (lambda: MaskScorer(MARITIME), random_masks),
+        (ClassScorer, random_classes),
+        (TensorScorer, random_tensors),
+    ],
+)
+def test_a_frames_weight_counts_it_that_many_times(make, draw):
+    random = np.random.RandomState(0)
+    pairs, drawn = [draw(random) for _ in range(20)], random.randint(20, size=20)
+    weighted = scored(make(), *pairs).scores(np.bincount(drawn, minlength=20).astype(float))
+    assert weighted == pytest.approx(scored(make(), *(pairs[n] for n in drawn)).scores())
+    assert set(weighted) == set(make().names)
 
 
 def test_tensor_errors():

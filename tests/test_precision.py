@@ -87,7 +87,7 @@ def test_a_runtimes_own_fault_is_caught_with_the_budget_lifted(tmp_path, monkeyp
     assert error_on_new_sample(bundle, model) < 0.03
     infer = OpenVino.infer
     monkeypatch.setattr(OpenVino, "infer", lambda *x: {k: y / 2 for k, y in infer(*x).items()})
-    with pytest.raises(VerificationError, match="where rounding explains"):
+    with pytest.raises(VerificationError, match="differently from the emulator"):
         edgeyard.export(model, out=tmp_path / "b", max_drop="none", cache=False, **settings)
 
 
@@ -108,6 +108,20 @@ def test_tensorrts_rules_and_its_calibration_cache(tmp_path):
             assert cache[node.inputs[0].name.removesuffix(".float")] == scale
     assert "5 of 5 layers' kernels in INT8" in bundle.manifest.verification.compiled[0]
     assert not any("Conv" in name for name in bundle.manifest.fp32_nodes)
+
+
+def test_the_dlas_form_is_judged_and_left_out_if_it_misses(tmp_path, cli):
+    options = ("--target", "tensorrt", "--precision", "int8", "--data", samples(tmp_path / "data"))
+    assert "On a DLA  " in cli("export", chain(tmp_path), "-o", tmp_path / "b", *options).out
+    manifest = edgeyard.Bundle.open(tmp_path / "b").manifest
+    assert manifest.dla.outcome == "holds" and "dla.onnx" in manifest.files
+    assert manifest.dla.accuracy.drops["error"] > manifest.verification.accuracy.drops["error"]
+    g = Graph()
+    x = g.Relu(g.conv(g.input(*SHAPE), 4, 8))
+    corners, scores = g.Mul(g.Sigmoid(g.conv(x, 8, 4)), 640.0), g.Sigmoid(g.conv(x, 8, 2))
+    model = saved(tmp_path, g, g.Concat(corners, scores, axis=1))  # which gets one scale there
+    assert "not offered" in cli("export", model, "-o", tmp_path / "b", *options).out
+    assert not {"dla.onnx", "calibration.cache"} & {x.name for x in (tmp_path / "b").iterdir()}
 
 
 def test_int8_needs_enough_data(tmp_path, cli):
@@ -299,6 +313,9 @@ def test_the_budget_bounds_lost_objects(tmp_path):
     settings = {"task": "segmentation", "mean": (0, 0, 0), "std": (1, 1, 1), "data": data}
     with pytest.raises(VerificationError, match=r"24 of 48 objects lost \(limit 1%\)"):
         edgeyard.export(model, out=tmp_path / "b", precision="int8", **settings)
+    with pytest.raises(VerificationError, match=r"24 of 48 objects lost \(limit 0%\)"):
+        limits = {"max_drop": "none", "max_lost": 0}
+        edgeyard.export(model, out=tmp_path / "b", precision="int8", **limits, **settings)
     lenient = edgeyard.export(model, out=tmp_path / "b", precision="int8", max_lost=60, **settings)
     assert lenient.manifest.verification.accuracy.drops["mIoU"] < 0.01
 

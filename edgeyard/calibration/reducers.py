@@ -1,15 +1,12 @@
 """Each precision behind one contract: convert with some layers kept, and rank the layers."""
 
-import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import onnx_ir as ir
 
-from edgeyard.bundle import CALIBRATION_CACHE, DLA_GRAPH
 from edgeyard.calibration.half import fp32_nodes, to_half
 from edgeyard.calibration.int8 import Quantiser, int8_region
 from edgeyard.calibration.overflow import Peaks, measure_peaks, tame_masks
@@ -18,11 +15,12 @@ from edgeyard.calibration.rescaling import rescale
 from edgeyard.calibration.sensitivity import Rounding, Step, Suspect, errors_of
 from edgeyard.passes import cost
 from edgeyard.passes.contract import Journal
-from edgeyard.passes.nodes import WEIGHTED, kind
+from edgeyard.passes.nodes import WEIGHTED, kind, operand, private_producer
 from edgeyard.runtimes.emulator import BFLOAT, FLOAT, HALF
 from edgeyard.targets import Target
+from edgeyard.tasks.metrics.agreement import Rules
 
-_CACHE_HEADER = "TRT-8602-EntropyCalibration2"
+_BEFORE_RELU = ("Add", *WEIGHTED)
 
 
 @dataclass(frozen=True)
@@ -40,8 +38,10 @@ class Reducer(ABC):
     # The approximations that the graph already holds.
     forms: tuple[str, ...] = ()
 
-    def __init__(self, model: ir.Model, target: Target, feeds: Feeds) -> None:
-        self.model, self.target, self.feeds = model, target, feeds
+    def __init__(
+        self, model: ir.Model, target: Target, feeds: Feeds, rules: Rules | None = None
+    ) -> None:
+        self.model, self.target, self.feeds, self.rules = model, target, feeds, rules
 
     @property
     def label(self) -> str:
@@ -57,10 +57,8 @@ class Reducer(ABC):
         """Empty where nothing can be kept in a higher precision."""
         return []
 
-    def write_extras(  # noqa: B027
-        self, folder: Path, kept: Collection[str], save: Callable[[ir.Model, Path], None]
-    ) -> None:
-        """Add what the target needs beside the graph."""
+    def write_extras(self, *_: object) -> None:  # noqa: B027
+        pass
 
 
 class Unreduced(Reducer):
@@ -83,7 +81,8 @@ class _ShortFloat(Reducer):
             return []
         nodes = [node for node in self.model.graph if node.outputs[0].dtype == FLOAT]
         steps: list[Step] = [("Cast", [], {"to": int(to)}) for to in (self.dtype, FLOAT)]
-        errors = errors_of(self.model, [Rounding(n.outputs[0], steps) for n in nodes], self.feeds)
+        roundings = [Rounding(node.outputs[0], steps) for node in nodes]
+        errors = errors_of(self.model, roundings, self.feeds, self.rules)
         starts = [i for i, node in enumerate(nodes) if i == 0 or kind(node) in WEIGHTED]
         return [
             # With the layer that reads the last of them, which would round it again.
@@ -166,19 +165,19 @@ class Int8(Reducer):
     def suspects(self) -> list[Suspect]:
         return self._quantiser.suspects
 
-    def write_extras(
-        self, folder: Path, kept: Collection[str], save: Callable[[ir.Model, Path], None]
-    ) -> None:
-        if not self.target.int8.cache:
-            return
-        save(self._quantiser.convert(kept, nodes=False), folder / DLA_GRAPH)
+    def without_nodes(self, kept: Collection[str]) -> tuple[ir.Model, dict[str, float]]:
+        """The graph with no Q/DQ nodes, and a scale for each tensor, as a DLA takes them."""
+        model = self._quantiser.convert(kept, nodes=False)
         scales = {name: (peak or 1) / 127 for name, peak in self._peaks.values.items()}
         scales |= {name: grid.scale for name, grid in self._quantiser.grids.items()}
+        for node in model.graph:  # what a ReLU cuts off needs no room
+            names = [value.name or "" for value in (*node.inputs, *node.outputs) if value]
+            if kind(node) == "Relu" and private_producer(operand(node, 0), *_BEFORE_RELU):
+                scales[names[0]] = scales[names[1]]
         for layer in self._quantiser.layers:  # TensorRT leaves a layer with no range in float
             if layer.name in kept:
                 scales.pop(layer.input.name or "", None)
-        lines = [f"{name}: {struct.pack('>f', scale).hex()}" for name, scale in scales.items()]
-        (folder / CALIBRATION_CACHE).write_text("\n".join([_CACHE_HEADER, *lines, ""]), "utf-8")
+        return model, scales
 
 
 def _endangered(graph: ir.Graph, peaks: Peaks) -> set[str]:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from edgeyard.calibration.probing import Feeds, float_session
 from edgeyard.passes import cost
+from edgeyard.tasks.metrics.agreement import Rules
 from edgeyard.tasks.metrics.tensors import TensorScorer
 
 # An operator, its constant inputs and its attributes.
@@ -35,7 +36,9 @@ class Suspect:
     macs: int
 
 
-def errors_of(model: ir.Model, roundings: Sequence[Rounding], feeds: Feeds) -> list[float]:
+def errors_of(
+    model: ir.Model, roundings: Sequence[Rounding], feeds: Feeds, rules: Rules | None = None
+) -> list[float]:
     """The squared relative error from each. One graph holds them all, behind switches."""
     logging.getLogger("edgeyard").info("Ranking the layers by what their rounding costs")
     runs = EFFORT / sum(map(cost.cost, model.graph))
@@ -48,7 +51,7 @@ def errors_of(model: ir.Model, roundings: Sequence[Rounding], feeds: Feeds) -> l
     values = ir.convenience.create_value_mapping(switched.graph)
     for rounding, group in zip(roundings, group_of, strict=True):
         _switch(switched.graph, values[rounding.value.name or ""], rounding.steps, switches[group])
-    session, scorers = float_session(switched), [TensorScorer() for _ in switches]
+    session, scorers = float_session(switched), [TensorScorer(rules) for _ in switches]
     off = {switch.name or "": np.array(False) for switch in switches}
     for sample in itertools.islice(feeds(), samples):
         exact = session.infer({**sample, **off})

@@ -160,11 +160,36 @@ def _pass_row(record: PassRecord) -> tuple[str, ...]:
     )
 
 
-def _cost(accuracy: Accuracy) -> str:
-    from edgeyard.verification.budget import describe_drop
+def _cost(accuracy: Accuracy, intervals: bool = False) -> str:
+    from edgeyard.verification.budget import describe_changed, describe_drop
 
-    drops = [describe_drop(name, drop) for name, drop in accuracy.drops.items()]
-    return ", ".join(drops + [f"{accuracy.objects_lost} lost"] * bool(accuracy.objects))
+    ends = accuracy.intervals if intervals else {}
+    parts = [describe_drop(name, drop, ends.get(name)) for name, drop in accuracy.drops.items()]
+    if accuracy.changed is not None:
+        parts.append(describe_changed(accuracy))
+    return ", ".join(parts + [f"{accuracy.objects_lost} lost"] * bool(accuracy.objects))
+
+
+def _accuracy_rows(found: Accuracy) -> Iterator[tuple[str, str]]:
+    from edgeyard.verification.budget import describe_drop, describe_labelled
+
+    objects = f" with {found.objects} objects" if found.objects else ""
+    tested = f"{found.frames} held-out samples of {found.data}{objects}"
+    limits = ["lifted" if found.max_drop is None else f"{100 * found.max_drop:g}"]
+    if found.objects and found.max_lost is not None:
+        limits.append(f"{100 * found.max_lost:g}% lost")
+    # Format 1 recorded the drop on those frames, and no forecast.
+    against = "FP32" if found.intervals else found.against
+    cost = f"{'expect ' * bool(found.intervals)}{_cost(found, intervals=True)} against {against}"
+    few = "" if found.conclusive else ", too few to be sure"
+    yield "Accuracy", f"{cost}, on {tested} (budget {', '.join(limits)}){few}"
+    if found.labelled:
+        scores = (describe_labelled(*each) for each in found.labelled.items())
+        yield "Against labels", "; ".join(scores)
+    if found.labels_ignored:
+        yield "Labels", f"not used: {found.labels_ignored}"
+    if (worst := found.worst_class) and worst.at_least > 0:
+        yield "Worst class", f"{describe_drop(worst.score, worst.drop)} against FP32"
 
 
 def _attempt_row(attempt: Attempt) -> tuple[str, ...]:
@@ -193,10 +218,11 @@ def _verification_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         limit = f"limit {check.limit:.2g}" if check.limit else "no limit on the tensors"
         yield check.how.capitalize(), f"by {check.by} on {samples}: error {errors} ({limit})"
     if found := verification.accuracy:
-        objects = f" with {found.objects} objects" if found.objects else ""
-        tested = f"{found.frames} held-out samples of {found.data}{objects}"
-        limit = "lifted" if found.max_drop is None else f"{100 * found.max_drop:g}"
-        yield "Accuracy", f"{_cost(found)} against {found.against}, on {tested} (budget {limit})"
+        yield from _accuracy_rows(found)
+    if (dla := manifest.dla) and dla.accuracy and dla.outcome == "holds":
+        yield "On a DLA", f"expect {_cost(dla.accuracy, intervals=True)} (emulated)"
+    elif dla:
+        yield "On a DLA", f"not offered: with every tensor in INT8, {dla.outcome} (emulated)"
     for note in verification.compiled:
         yield "Compiled", note
     if verification.not_checked:

@@ -20,18 +20,20 @@ from edgeyard.errors import (
     InconclusiveError,
     VerificationError,
 )
+from edgeyard.exporters.dla import offer_dla
 from edgeyard.exporters.search import OverBudget, Search, Verdict
 from edgeyard.exporters.wish import Wish
 from edgeyard.manifest import Verification
 from edgeyard.passes import cost
-from edgeyard.runtimes.agreement import LIMITS
 from edgeyard.runtimes.open_vino import has_bf16
 from edgeyard.runtimes.static_stage import StaticStage
 from edgeyard.tasks import frame_task, frames, task_for
 from edgeyard.tasks.base import Inputs, Task
+from edgeyard.tasks.metrics.agreement import LIMITS
 from edgeyard.tasks.settings import adjusted
-from edgeyard.verification.budget import Examiner, excess
+from edgeyard.tasks.synthetic import is_synthetic
 from edgeyard.verification.compare import Case, compare
+from edgeyard.verification.examiner import Examiner
 from edgeyard.verification.layers import first_diverging_layer
 from edgeyard.verification.splits import Part, split
 
@@ -58,12 +60,11 @@ def set_precision(
             raise VerificationError(_explain(failure.verdict, wish.tolerance)) from None
         verdict = run.with_quick_resizing(verdict)
         assert verdict.check is not None
-        if wish.budget.lifted and wish.target.on_host and verdict.check.limit is None:
-            verdict.candidate.require_faithful(verdict.check, cases)
         cases = verdict.candidate.set_probe(verdict.check, cases)
+        dla = offer_dla(verdict.candidate, run.search, base.path)
         bundle = verdict.candidate.adopt(base.path)
     verification = Verification(checks=(verdict.check, run.folds), accuracy=verdict.accuracy)
-    results = {"verification": verification, "attempts": tuple(run.search.attempts)}
+    results = {"verification": verification, "attempts": tuple(run.search.attempts), "dla": dla}
     manifest = bundle.manifest.model_copy(update=results)
     return replace(bundle, manifest=manifest), verdict.candidate.reduced.model, cases
 
@@ -75,6 +76,7 @@ class _Run:
         self, wish: Wish, base: Bundle, model: ir.Model, cases: Sequence[Case], scratch: Path
     ) -> None:
         self._wish, self._model, self._cases, self._task = wish, model, cases, task_for(base)
+        wish.budget.check_names(self._task)
         self._static = StaticStage(base) if base.manifest.static_inputs else None
         most = CALIBRATION_EFFORT / max(1, cost.measure(model.graph).macs)
         self._most = int(np.clip(most, FEWEST_CALIBRATED, MOST_CALIBRATED))
@@ -87,7 +89,7 @@ class _Run:
         if wish.data:
             log.info("Reading the data")
             parts = split(
-                wish.data, wish.eval_data, self._task, wish.extras, not wish.budget.lifted
+                wish.data, wish.eval_data, self._task, wish.extras, not wish.budget.unlimited
             )
             self._calibration, self._tested = parts
             self._doubt = "there are no samples to test it on"
@@ -99,10 +101,11 @@ class _Run:
                 lambda x: exact.infer(self._prepare(x)),
                 wish.budget,
                 scratch,
+                _excuse_for_labels(wish, base),
             )
             self._doubt = examiner.shortfall() or ""
         self._measured = not self._doubt and not wish.budget.lifted
-        if wish.budget.lifted and wish.data:
+        if wish.budget.unlimited and wish.data:
             self._doubt = ""
         self.search = Search(
             base,
@@ -149,7 +152,7 @@ class _Run:
     def ways(self, precision: str) -> Iterator[Reducer]:
         target, automatic = self._wish.target, self._wish.precision == "auto"
         if precision != "int8":
-            yield _FLOATS[precision](self._model, target, self._all_feeds)
+            yield _FLOATS[precision](self._model, target, self._all_feeds, self._cases[0].rules)
             return
         assert self._calibration is not None
         samples = min(self._most, len(self._calibration.indices))
@@ -179,9 +182,9 @@ class _Run:
         if not resized or spec.frame.interpolation not in _SLOW_RESIZING:
             return verdict  # frames that need no resizing would test nothing
         quick = frame_task(adjusted(spec, {"interpolation": "quick"}), candidate.bundle.file)
-        accuracy = examiner.examine(lambda x: candidate.infer(self._prepare(x, quick)))
-        self.search.record(candidate, excess(accuracy) or "holds", accuracy, ", quick resizing")
-        if excess(accuracy):
+        accuracy, problem = self.search.examine(candidate.infer, partial(self._prepare, task=quick))
+        self.search.record(candidate, problem or "holds", accuracy, ", quick resizing")
+        if problem:
             return verdict
         forms = (*candidate.reducer.forms, "quick resizing")
         manifest = candidate.bundle.manifest.model_copy(
@@ -189,6 +192,15 @@ class _Run:
         )
         candidate.bundle = replace(candidate.bundle, manifest=manifest)
         return replace(verdict, accuracy=accuracy)
+
+
+def _excuse_for_labels(wish: Wish, base: Bundle) -> str | None:
+    """Why it would be no fault of the user's if FP32 failed the labels."""
+    if base.manifest.model.untrained:
+        return "the model is untrained"
+    if (tested := wish.eval_data or wish.data) and is_synthetic(tested):
+        return "the scenes are synthetic"
+    return "the budget is lifted" if wish.budget.unlimited else None
 
 
 def _explain(verdict: Verdict, tolerance: float | None) -> str:
@@ -203,6 +215,8 @@ def _explain(verdict: Verdict, tolerance: float | None) -> str:
         )
     lead = mismatch or f"{reducer.label} misses the budget: {verdict.problem}."
     limit = "--tolerance" if mismatch else "--max-drop"
+    if "objects lost" in (verdict.problem or ""):
+        limit += " and --max-lost"
     if not (suspects := reducer.suspects()):
         return f"{lead} Raise {limit}, or use another --target."
     worst = max(suspects, key=lambda each: each.error)

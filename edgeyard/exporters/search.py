@@ -14,14 +14,17 @@ from edgeyard.errors import CompileError, VerificationError
 from edgeyard.exporters.candidates import Candidate, time_in_turns
 from edgeyard.manifest import Accuracy, Attempt, Check
 from edgeyard.passes import cost
-from edgeyard.runtimes.agreement import LIMITS
 from edgeyard.tasks.base import Inputs
-from edgeyard.verification.budget import Examiner, excess
-from edgeyard.verification.compare import Case, Mismatch
+from edgeyard.tasks.metrics.agreement import LIMITS
+from edgeyard.verification.budget import excess
+from edgeyard.verification.compare import Case, Evaluate, Mismatch
+from edgeyard.verification.examiner import Examiner, NotFinite
 
 log = logging.getLogger("edgeyard")
 # Each repair keeps enough layers to leave this share of the squared error.
 _LEFT_OF_THE_ERROR = (0.5, 0.2, 0.05, 0.01, 1e-3, 1e-4, 1e-6)
+# A further test is worth this share of the MACs.
+_WORTH_BISECTING, _MOST_BISECTIONS = 0.08, 3
 
 
 @dataclass(frozen=True)
@@ -62,13 +65,16 @@ class Search:
         if racing:
             log.info("Timing %d graphs", len(waiting))
             time_in_turns(waiting, self.cases)
+        # For each reducer, the last graph that failed.
+        failed: dict[Reducer, Candidate] = {}
         while True:
             waiting.sort(key=lambda each: each.price)
             verdict = self._test(candidate := waiting.pop(0))
-            self.record(candidate, verdict.problem or "holds", verdict.accuracy)
             if not verdict.problem:
                 break
+            self.record(candidate, verdict.problem, verdict.accuracy)
             failures.setdefault(candidate.reducer, verdict)
+            failed[candidate.reducer] = candidate
             if repaired := next(repairs[candidate.reducer], None):
                 waiting.append(repaired)
                 if racing:
@@ -76,6 +82,9 @@ class Search:
             candidate.discard()
             if not waiting:
                 raise OverBudget(failures[candidate.reducer])
+        if candidate.reducer in failed and candidate.reducer.precision == "int8":
+            verdict = self._with_fewer_kept(verdict, failed[candidate.reducer], racing)
+        self.record(verdict.candidate, "holds", verdict.accuracy)
         for slower in waiting:
             self.record(slower, "slower, so not tested")
             slower.discard()
@@ -114,8 +123,41 @@ class Search:
             return Verdict(candidate, problem=mismatch.problem, mismatch=mismatch)
         if exact or not self.examiner:
             return Verdict(candidate, check)
-        accuracy = self.examiner.examine(lambda inputs: candidate.infer(self.prepare(inputs)))
-        return Verdict(candidate, check, accuracy, excess(accuracy))
+        return Verdict(candidate, check, *self.examine(candidate.infer))
+
+    def examine(
+        self, infer: Evaluate, prepare: Callable[[Inputs], Tensors] | None = None
+    ) -> tuple[Accuracy | None, str | None]:
+        """What that graph costs on the held-out samples, and any way it breaks the budget."""
+        assert self.examiner is not None
+        try:
+            accuracy = self.examiner.examine(lambda x: infer((prepare or self.prepare)(x)))
+        except NotFinite as error:
+            return None, str(error)
+        return accuracy, excess(accuracy)
+
+    def _with_fewer_kept(self, best: Verdict, failed: Candidate, racing: bool) -> Verdict:
+        """Bisect between a repair that holds and the one before it, while much work is at stake."""
+        for _ in range(_MOST_BISECTIONS):
+            holding = best.candidate
+            count = (len(failed.kept) + len(holding.kept)) // 2
+            at_stake = failed.reduced.share - holding.reduced.share
+            if count == len(failed.kept) or at_stake < _WORTH_BISECTING:
+                break
+            candidate = Candidate(self.base, holding.reducer, holding.kept[:count], self.scratch)
+            if racing:
+                self._time_beside(candidate, holding)
+            if candidate.price >= holding.price:
+                candidate.discard()
+                break
+            verdict = self._test(candidate)
+            if verdict.problem:
+                failed = candidate
+            else:
+                best, verdict = verdict, best
+            self.record(verdict.candidate, verdict.problem or "holds, but slower", verdict.accuracy)
+            verdict.candidate.discard()
+        return best
 
     def _repairs(self, first: Candidate) -> Iterator[Candidate]:
         """With ever more of its sensitive layers in a higher precision."""
@@ -134,6 +176,7 @@ class Search:
         time_in_turns([candidate, known], self.cases)
         if earlier and candidate.milliseconds and known.milliseconds:
             candidate.milliseconds *= earlier / known.milliseconds
+            known.milliseconds = earlier
 
     def record(
         self, candidate: Candidate, outcome: str, accuracy: Accuracy | None = None, also: str = ""

@@ -12,7 +12,9 @@ from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError, some
 from edgeyard.manifest import TaskSpec, TensorSpec
 from edgeyard.tasks import frames
+from edgeyard.tasks.metrics.agreement import rules_of
 from edgeyard.tasks.metrics.base import Scorer
+from edgeyard.tasks.metrics.forecast import Forecaster
 from edgeyard.tasks.metrics.tensors import TensorScorer
 from edgeyard.tasks.outputs import OutputFolder
 
@@ -62,12 +64,16 @@ class Task(ABC):
     @abstractmethod
     def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer: ...
 
+    def forecaster(self) -> Forecaster | None:
+        """What predicts the fall in its scores. None where they compare with FP32 already."""
+        return None
+
     def to_score(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         """The answer as its scorer takes it."""
         return self.finish(outputs, inputs)
 
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
-        """FP32's outputs in the place of labels. If `weighed`, its near-ties count for little."""
+        """FP32's outputs in the place of labels. If `weighed`, with how sure it is of them."""
         return self.finish(outputs, inputs)
 
 
@@ -79,6 +85,7 @@ class TensorTask(Task):
         self._inputs = [(spec, np.dtype(spec.dtype)) for spec in inputs]
         self._outputs = [(spec.returned_as or spec.name, spec.name) for spec in outputs]
         self.output_names = tuple(spec.name for spec in outputs)
+        self._rules = rules_of(outputs)
 
     def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
         feeds = {}
@@ -97,7 +104,7 @@ class TensorTask(Task):
         folder.save_arrays(name, answer)
 
     def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer:
-        return TensorScorer()
+        return TensorScorer({returned: self._rules[name] for returned, name in self._outputs})
 
 
 def _converts(given: np.ndarray, dtype: np.dtype) -> bool:

@@ -11,6 +11,7 @@ from edgeyard.bundle import Tensors
 from edgeyard.tasks import frames
 from edgeyard.tasks.base import FrameTask, Inputs
 from edgeyard.tasks.metrics.base import Scorer, clear_of
+from edgeyard.tasks.metrics.forecast import Forecaster
 from edgeyard.tasks.outputs import OutputFolder
 
 MOST_BOXES = 100
@@ -36,13 +37,20 @@ class BoxTask(FrameTask):
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
         truth = self.finish(outputs, inputs)
         truth.setdefault("classes", np.zeros(len(truth["scores"]), int))
-        clear = clear_of(self.spec.min_score) if weighed else 0
-        return truth | {"ignored": truth["scores"] < clear}
+        if weighed:
+            truth["ignored"] = truth["scores"] < clear_of(self.spec.min_score)
+            truth["candidates"] = self.to_score(outputs, inputs)
+        return truth
 
     def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer:
         from edgeyard.tasks.metrics.boxes import BoxScorer
 
-        return BoxScorer(self.headline, self.spec.min_score)
+        return BoxScorer(self.headline, self.spec.min_score, self.spec.kind == "grounding")
+
+    def forecaster(self) -> Forecaster:
+        from edgeyard.tasks.metrics.box_forecast import BoxForecaster
+
+        return BoxForecaster(self.spec.classes, self.spec.min_score)
 
     def _on_frame(
         self, corners: np.ndarray, shape: tuple[int, ...], **columns: np.ndarray

@@ -8,6 +8,7 @@ from edgeyard.bundle import Tensors
 from edgeyard.tasks.base import FrameTask, Inputs
 from edgeyard.tasks.metrics.base import Scorer
 from edgeyard.tasks.metrics.classes import ClassScorer
+from edgeyard.tasks.metrics.forecast import ClassForecaster, Forecaster, is_softmax
 from edgeyard.tasks.metrics.tensors import TensorScorer
 from edgeyard.tasks.outputs import OutputFolder
 
@@ -32,16 +33,16 @@ class Classification(FrameTask):
     def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer:
         return ClassScorer() if self.spec.classes else TensorScorer()
 
+    def forecaster(self) -> Forecaster | None:
+        return ClassForecaster(self.spec.classes) if self.spec.classes else None
+
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
-        if not self.spec.classes:
-            return self.finish(outputs, inputs)
-        logits = self.finish(outputs, inputs)["logits"]
-        odds = _probabilities(logits) if weighed else None
-        return {"label": int(logits.argmax()), "probabilities": odds}
+        truth: dict[str, Any] = self.finish(outputs, inputs)
+        return truth | {"label": int(truth["logits"].argmax())} if self.spec.classes else truth
 
 
 def _probabilities(logits: np.ndarray) -> np.ndarray:
-    if logits.min() >= 0 and abs(logits.sum() - 1) < 0.02:  # the model ends in its own softmax
+    if is_softmax(logits):
         return logits
     odds = np.exp(logits - logits.max())
     return odds / odds.sum()

@@ -94,7 +94,7 @@ class Grounding(BoxTask):
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
         truth = super().as_truth(outputs, inputs, weighed)
         if weighed:
-            truth["confidence"] = np.tanh(abs(self._lead(outputs, np.shape(inputs["image"]))) / 2)
+            truth["lead"] = abs(self._lead(outputs, np.shape(inputs["image"])))
         return truth
 
     def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None:

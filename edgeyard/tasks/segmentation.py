@@ -12,6 +12,13 @@ from edgeyard.manifest import TaskSpec
 from edgeyard.tasks import frames
 from edgeyard.tasks.base import Files, FrameTask, Inputs
 from edgeyard.tasks.metrics.base import Scorer
+from edgeyard.tasks.metrics.forecast import (
+    Forecaster,
+    MaskForecaster,
+    is_softmax,
+    sure_pixels,
+    to_logits,
+)
 from edgeyard.tasks.metrics.masks import MaskScorer
 from edgeyard.tasks.outputs import OutputFolder
 
@@ -75,6 +82,9 @@ class Segmentation(FrameTask):
     def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer:
         return MaskScorer(self.spec.classes, danger_zone)
 
+    def forecaster(self) -> Forecaster:
+        return MaskForecaster(self.spec.classes)
+
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
         truth = self.finish(outputs, inputs)
         if weighed:
@@ -84,8 +94,9 @@ class Segmentation(FrameTask):
                 enlarged = frames.to_frame(plane, shape, self.spec.frame)
                 second = np.maximum(second, np.minimum(best, enlarged))
                 best = np.maximum(best, enlarged)
-            has_softmax = logits.min() >= 0 and np.allclose(logits.sum(0), 1, atol=0.02)
-            truth["confidence"] = best - second if has_softmax else np.tanh((best - second) / 2)
+            if logits.min() >= 0 and logits.max() <= 1:
+                best, second = to_logits(np.array([best, second]), is_softmax(logits))
+            truth |= {"lead": best - second, "sure": sure_pixels(best - second)}
         return truth
 
     def example(self, size: tuple[int, int] | None = None) -> dict[str, Any]:

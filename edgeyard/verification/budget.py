@@ -1,33 +1,29 @@
-"""How much accuracy a reduced precision may cost, and measuring what it does cost."""
+"""How much accuracy a reduced precision may cost, and whether a measured cost is within that."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from edgeyard.bundle import Tensors
-from edgeyard.errors import InputError
-from edgeyard.manifest import Accuracy
-from edgeyard.tasks.base import Inputs, Task
-from edgeyard.tasks.metrics.base import Scorer
+from edgeyard.errors import InputError, some
+from edgeyard.manifest import Accuracy, LabelledScore
+from edgeyard.tasks.base import Task
+from edgeyard.tasks.metrics.base import is_fraction, lower_is_better
 from edgeyard.verification.shares import parse_share
-from edgeyard.verification.splits import Part
 
-# From a sample to the graph's outputs.
-Model = Callable[[Inputs], Tensors]
 DEFAULT_DROP, DEFAULT_ERROR, DEFAULT_LOST = 0.01, 0.05, 0.01
+# The limits on the share of changed answers, and on one class's drop, as multiples of --max-drop.
+# Most changed answers are near-ties, which are about as likely to become right as wrong.
+CHANGED_PER_DROP = CLASS_PER_DROP = 5
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Fractions. A `drop` of None takes the default for the task's measure."""
+    """Fractions. None takes the default, which for `drop` depends on the task's measure."""
 
     drop: float | None = None
-    lost: float = DEFAULT_LOST
+    lost: float | None = None
+    # Whether all limits are lifted, but for a `lost` that is given.
     lifted: bool = False
     guard: tuple[str, ...] = ()
 
@@ -35,94 +31,101 @@ class Budget:
     def parse(
         cls, max_drop: float | str | None, max_lost: float | str | None, guard: Sequence[str] = ()
     ) -> "Budget":
-        if str(max_drop).lower() == "none" and max_drop is not None:
-            return cls(lifted=True)
-        drop = None if max_drop is None else percent(max_drop, "--max-drop")
-        return cls(
-            drop,
-            DEFAULT_LOST if max_lost is None else parse_share(max_lost, "--max-lost"),
-            guard=tuple(guard),
-        )
+        """From the options, as they were typed."""
+        lifted = isinstance(max_drop, str) and max_drop.lower() == "none"
+        names = (guard,) if isinstance(guard, str) else tuple(guard)
+        if lifted and names:
+            raise InputError("--guard holds a score to --max-drop, so give that a limit.")
+        drop = None if lifted or max_drop is None else _points(max_drop)
+        lost = None if max_lost is None else parse_share(max_lost, "--max-lost")
+        return cls(drop, lost, lifted, names)
+
+    @property
+    def unlimited(self) -> bool:
+        """Whether any graph would hold it."""
+        return self.lifted and self.lost is None
+
+    def limits(self, headline: str) -> dict[str, float | None]:
+        """`max_drop` and `max_lost` for a task with that main score. None is no limit."""
+        drop = DEFAULT_ERROR if headline == "error" else DEFAULT_DROP
+        defaults = {"max_drop": drop, "max_lost": DEFAULT_LOST}
+        given = {"max_drop": self.drop, "max_lost": self.lost}
+        return {
+            name: defaults[name] if limit is None and not self.lifted else limit
+            for name, limit in given.items()
+        }
+
+    def check_names(self, task: Task) -> None:
+        """Raise if `guard` names a score that this task does not have."""
+        if self.guard and (unknown := set(self.guard) - set(names := task.scorer().names)):
+            raise InputError(
+                f"--guard: this model has no score {some(map(repr, sorted(unknown)))}. "
+                f"Choose from {some(map(repr, names), len(names))}."
+            )
 
 
-def percent(given: float | str, option: str) -> float:
+def _points(given: float | str) -> float:
     try:
         value = float(str(given).removesuffix("%"))
     except ValueError:
         value = math.nan
     if not 0 <= value <= 100:
-        raise InputError(f"{option} takes points or percent from 0 to 100, like 1, not '{given}'.")
+        raise InputError(f"--max-drop takes points from 0 to 100, like 1, not '{given}'.")
     return value / 100
 
 
-class Examiner:
-    """Scores graphs on the held-out samples. FP32's outputs wait in `scratch`, not in memory."""
-
-    def __init__(self, task: Task, part: Part, exact: Model, budget: Budget, scratch: Path) -> None:
-        self._task, self._part, self._exact = task, part, exact
-        self._budget, self._scratch = budget, scratch
-
-    @cached_property
-    def _reference(self) -> Scorer:
-        return self._score(self._exact, remember=True)
-
-    def _score(self, model: Model, remember: bool = False) -> Scorer:
-        task, scorer = self._task, self._task.scorer()
-        for number, sample in enumerate(self._part.read(truth=True)):
-            outputs, truth = model(sample.inputs), sample.truth
-            if truth is None:
-                path = self._scratch / f"{number}.npz"
-                if remember:
-                    arrays: dict[str, Any] = dict(outputs)
-                    np.savez(path, *(arrays[name] for name in task.output_names))
-                with np.load(path) as stored:
-                    exact = dict(zip(task.output_names, stored.values(), strict=True))
-                truth = task.as_truth(exact, sample.inputs, weighed=True)
-            scorer.add(task.to_score(outputs, sample.inputs), truth)
-        return scorer
-
-    def shortfall(self) -> str | None:
-        """Why these samples are too few to show a loss as small as the budget."""
-        found = self._reference
-        if found.frames >= found.fewest_frames and len(found.seen) >= found.fewest_objects:
-            return None
-        had, needed = f"{found.frames} samples", f"{found.fewest_frames} samples"
-        if found.fewest_objects:
-            had += f" with {len(found.seen)} objects"
-            needed += f" with {found.fewest_objects} objects"
-        return f"it could be tested on only {had}, and that takes {needed}"
-
-    def examine(self, model: Model) -> Accuracy:
-        reference, scorer, budget = self._reference, self._score(model), self._budget
-        default = DEFAULT_ERROR if scorer.headline == "error" else DEFAULT_DROP
-        return Accuracy(
-            data=self._part.samples.description,
-            against="labels" if self._part.samples.labelled else "FP32",
-            frames=scorer.frames,
-            objects=len(scorer.seen),
-            drops={name: min(drop, 1e6) for name, drop in scorer.drops(reference).items()},
-            objects_lost=scorer.lost(reference),
-            max_drop=None if budget.lifted else default if budget.drop is None else budget.drop,
-            max_lost=None if budget.lifted else budget.lost,
-        )
-
-
 def excess(accuracy: Accuracy) -> str | None:
-    """How it breaks its budget."""
-    if accuracy.max_drop is None or accuracy.max_lost is None:
-        return None
-    for name, drop in accuracy.drops.items():
-        if drop > accuracy.max_drop + 1e-9:
-            return f"{describe_drop(name, drop)} (limit {100 * accuracy.max_drop:g})"
-    if accuracy.objects_lost > accuracy.max_lost * accuracy.objects:
+    """How it breaks its budget, or None if it holds."""
+    problems = [] if accuracy.max_drop is None else _over(accuracy, accuracy.max_drop)
+    most = accuracy.max_lost
+    if most is not None and accuracy.objects_lost > most * accuracy.objects:
         lost = f"{accuracy.objects_lost} of {accuracy.objects} objects lost"
-        return f"{lost} (limit {100 * accuracy.max_lost:g}%)"
-    return None
+        problems.insert(0, f"{lost} (limit {100 * most:g}%)")
+    return "; ".join(problems[:3]) or None
 
 
-def describe_drop(name: str, drop: float) -> str:
-    return (
-        f"error {drop:.2%}"
-        if name == "error"
-        else f"{name} {round(-100 * drop, 2) + 0:+.2f} points"
-    )
+def _over(accuracy: Accuracy, limit: float) -> list[str]:
+    problems = []
+    for name, drop in accuracy.drops.items():
+        least, most = accuracy.intervals.get(name, (drop, drop))
+        # A score with a unit may change by as many of that unit as the others may by points.
+        allowed = limit * (1 if is_fraction(name) else 100) + _ROUNDING
+        if (most if accuracy.conclusive else least) > allowed:
+            worst = "" if drop > allowed else f", at worst {signed(name, most)}"
+            problems.append(f"{describe_drop(name, drop)}{worst} (limit {100 * limit:g})")
+    changed = accuracy.changed if accuracy.conclusive else accuracy.changed_at_least
+    if changed and changed > CHANGED_PER_DROP * limit + _ROUNDING:
+        problems.insert(
+            0, f"{describe_changed(accuracy)} (limit {100 * CHANGED_PER_DROP * limit:g}%)"
+        )
+    if (one := accuracy.worst_class) and one.at_least > CLASS_PER_DROP * limit + _ROUNDING:
+        shown = describe_drop(one.score, one.drop)
+        problems.insert(0, f"{shown} (limit {100 * CLASS_PER_DROP * limit:g} for a class)")
+    return problems
+
+
+def signed(name: str, drop: float) -> str:
+    """The change in that score, in points or in its own unit."""
+    change = drop * (100 if is_fraction(name) else 1)
+    if not lower_is_better(name):
+        return f"{round(-change, 2) + 0:+.2f}"
+    return f"{change:.2f}%" if is_fraction(name) else f"{round(change, 2) + 0:+.2f}"
+
+
+def describe_drop(name: str, drop: float, interval: tuple[float, float] | None = None) -> str:
+    """As in `top-1 -0.40 points (-0.20 to -0.60)`, `error 1.20%` or `water edge (px) +0.30`."""
+    ends = " to ".join(signed(name, end) for end in interval or ())
+    unit = "" if lower_is_better(name) else " points"
+    return f"{name} {signed(name, drop)}{unit}" + f" ({ends})" * bool(ends)
+
+
+def describe_labelled(name: str, score: LabelledScore) -> str:
+    """As in `top-1 84.0 in FP32, -1.00 ± 1.90 in this graph`, with a 95% interval."""
+    scale = 100 if is_fraction(name) else 1
+    change = f"{signed(name, score.drop)} ± {1.96 * scale * score.standard_error:.2f}"
+    return f"{name} {scale * score.fp32:.1f} in FP32, {change} in this graph"
+
+
+def describe_changed(accuracy: Accuracy) -> str:
+    """As in `2.0% of the answers changed`."""
+    return f"{accuracy.changed:.1%} of the {accuracy.answers} changed"

@@ -3,22 +3,32 @@
 import numpy as np
 
 from edgeyard.bundle import Tensors
-from edgeyard.tasks.metrics.base import Scorer, Truth
+from edgeyard.tasks.metrics.base import Scorer, Truth, Weights, beats_chance, total
+
+# Labels that are nearly all of one class leave no room to beat chance.
+_PLAINLY_RIGHT = 0.7
 
 
 class ClassScorer(Scorer):
-    headline, guarded, fewest_frames = "top-1", ("top-1",), 50
+    headline, guarded, names, fewest_frames = "top-1", ("top-1",), ("top-1", "top-5"), 50
 
     def __init__(self) -> None:
         super().__init__()
-        self._credit = np.zeros(2)
+        self._hits: list[tuple[bool, bool]] = []
+        self._pairs: list[tuple[int, int]] = []
 
     def _add(self, answer: Tensors, truth: Truth) -> None:
         best = np.argsort(-answer["logits"], kind="stable")[:5]
-        # Against FP32's probabilities, a changed answer costs what it loses of them.
-        odds = truth.get("probabilities")
-        first = best[0] == truth["label"] if odds is None else 1 - odds.max() + odds[best[0]]
-        self._credit += (first, truth["label"] in best)
+        self._hits.append((best[0] == truth["label"], truth["label"] in best))
+        self._pairs.append((truth["label"], best[0]))
 
-    def scores(self) -> dict[str, float]:
-        return dict(zip(("top-1", "top-5"), (self._credit / self.frames).tolist(), strict=True))
+    def scores(self, weights: Weights = None) -> dict[str, float]:
+        shares = total(self._hits, weights) / self.frames
+        return dict(zip(self.names, shares.tolist(), strict=True))
+
+    def fits_labels(self) -> bool:
+        met, numbers = np.unique(self._pairs, return_inverse=True)
+        confusion = np.zeros((len(met),) * 2)
+        np.add.at(confusion, tuple(numbers.reshape(-1, 2).T), 1)
+        right = self.scores()["top-1"]
+        return right >= _PLAINLY_RIGHT or (right > 0 and beats_chance(confusion))

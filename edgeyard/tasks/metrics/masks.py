@@ -1,14 +1,17 @@
 """IoU, the water's edge, and obstacles counted one by one."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
 from edgeyard.bundle import Tensors
-from edgeyard.tasks.metrics.base import Scorer, Truth
+from edgeyard.tasks.metrics.base import Scorer, Truth, Weights, beats_chance, total
+
+_EDGE, _RATES = "water edge (px)", ("precision", "recall", "F1")
+# The share of all pixels that renumbering the classes must put right, to show a mix-up.
+_RENUMBERING_GAIN = 0.25
 
 
 class MaskScorer(Scorer):
@@ -21,22 +24,32 @@ class MaskScorer(Scorer):
         self._classes, self._zone = classes, danger_zone
         maritime = "obstacle" in classes
         self._counted = [classes.index("obstacle")] if maritime else range(1, len(classes))
-        self._noun = "obstacle" if maritime else "object"
+        self._places = ["obstacle" if maritime else "object"]
+        self._places += ["danger-zone"] * (danger_zone is not None)
+        rates = (f"{place} {rate}" for place in self._places for rate in _RATES)
+        ious = (f"IoU {name}" for name in classes)
+        self.names = ("mIoU", *ious, *[_EDGE] * ("water" in classes), *rates)
         self._confusion = np.zeros((len(classes),) * 2)
-        self._objects: Counter[tuple[str, str]] = Counter()
-        self._edge_squares, self._edge_columns = 0.0, 0
+        # For each frame: each class's intersection and union; the objects found, missed and false,
+        # anywhere and in the zone; and the edge's squared error, with its number of columns.
+        self._overlaps: list[np.ndarray] = []
+        self._objects: list[np.ndarray] = []
+        self._edges: list[tuple[float, float]] = []
 
     def _add(self, answer: Tensors, truth: Truth) -> None:
         mask, true, count = answer["mask"], truth["mask"], len(self._classes)
-        known, weights = true < count, truth.get("confidence")
-        pairs = true[known].astype(np.int32) * count + mask[known]
-        tally = np.bincount(pairs, None if weights is None else weights[known], count**2)
-        self._confusion += tally.reshape(count, count)
-        zone = self._zone
-        if zone is not None:
-            zone = cv2.resize(zone, mask.shape[::-1], interpolation=cv2.INTER_NEAREST)
+        known = true < count
+        tally = confusion(true[known], mask[known], count)
+        self._confusion += tally
+        self._overlaps.append(overlaps(tally))
+        zone = np.zeros_like(known)
+        if self._zone is not None:
+            zone = cv2.resize(self._zone, mask.shape[::-1], interpolation=cv2.INTER_NEAREST)
+        objects = np.zeros((2, 3))
         for index in self._counted:
-            self._count(mask == index, true == index, known, zone, weights)
+            if tally[index].any() or tally[:, index].any():
+                objects += self._count(mask == index, true == index, known, zone, truth.get("sure"))
+        self._objects.append(objects)
         if "water" in self._classes:
             water = self._classes.index("water")
             self._add_edge(mask == water, np.where(known, true, mask) == water)
@@ -46,44 +59,57 @@ class MaskScorer(Scorer):
         predicted: np.ndarray,
         true: np.ndarray,
         known: np.ndarray,
-        zone: np.ndarray | None,
-        confidence: np.ndarray | None,
-    ) -> None:
+        zone: np.ndarray,
+        sure: np.ndarray | None,
+    ) -> np.ndarray:
         """An object is found if half of it is marked. A mark is false if it touches no object."""
-        zone = np.zeros_like(true) if zone is None else zone
-        sure = true if confidence is None else confidence >= 0.5
-        for covered, inside, clear in zip(*_shares(true, predicted, zone, sure), strict=True):
-            if clear:
-                self.seen.append(float(covered))
-                self._tally("found" if covered >= self.threshold else "missed", inside)
-        for excused, inside in zip(*_shares(predicted, true | ~known, zone), strict=True):
-            if not excused:
-                self._tally("false", inside)
-
-    def _tally(self, outcome: str, inside: float) -> None:
-        self._objects[self._noun, outcome] += 1
-        self._objects["danger-zone", outcome] += bool(inside)
+        covered, inside, clear = _shares(true, predicted, zone, true if sure is None else sure)
+        covered, inside = covered[clear > 0], inside[clear > 0]
+        self.seen += covered.tolist()
+        found = covered >= self.threshold
+        excused, marked_inside = _shares(predicted, true | ~known, zone)
+        outcomes = (inside[found], inside[~found], marked_inside[excused == 0])
+        return np.transpose([(len(each), np.count_nonzero(each)) for each in outcomes])
 
     def _add_edge(self, predicted: np.ndarray, true: np.ndarray) -> None:
         """Each column's first row of water. Where none is predicted, the frame's bottom."""
         columns = true.any(0)
         rows = np.where(predicted.any(0), predicted.argmax(0), len(predicted))
-        self._edge_squares += float(np.square(rows - true.argmax(0))[columns].sum())
-        self._edge_columns += int(columns.sum())
+        self._edges.append((np.square(rows - true.argmax(0))[columns].sum(), columns.sum()))
 
-    def scores(self) -> dict[str, float]:
-        both = self._confusion.diagonal()
-        either = self._confusion.sum(0) + self._confusion.sum(1) - both
-        present = zip(self._classes, both.tolist(), either.tolist(), strict=True)
+    def scores(self, weights: Weights = None) -> dict[str, float]:
+        if not self.frames:
+            return {}
+        present = zip(self._classes, *total(self._overlaps, weights).tolist(), strict=True)
         ious = {f"IoU {name}": shared / union for name, shared, union in present if union}
         scores = {"mIoU": sum(ious.values()) / len(ious), **ious} if ious else {}
-        if self._edge_columns:
-            scores["water edge (px)"] = math.sqrt(self._edge_squares / self._edge_columns)
-        for where in (self._noun, "danger-zone"):
-            found, missed, false = (self._objects[where, o] for o in ("found", "missed", "false"))
-            wrong = {"precision": false, "recall": missed, "F1": (false + missed) / 2}
-            scores |= {f"{where} {m}": found / (found + n) for m, n in wrong.items() if found + n}
+        squares, columns = total(self._edges, weights) if self._edges else (0, 0)
+        if columns:
+            scores[_EDGE] = math.sqrt(squares / columns)
+        objects = total(self._objects, weights).tolist()
+        for place, (found, missed, false) in zip(self._places, objects, strict=False):
+            wrong = zip(_RATES, (false, missed, (false + missed) / 2), strict=True)
+            scores |= {f"{place} {rate}": found / (found + n) for rate, n in wrong if found + n}
         return scores
+
+    def fits_labels(self) -> bool:
+        pixels = self._confusion
+        gain = (pixels.max(0).sum() - pixels.trace()) / max(pixels.sum(), 1)
+        return gain < _RENUMBERING_GAIN and beats_chance(pixels)
+
+
+def confusion(
+    true: np.ndarray, mask: np.ndarray, classes: int, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Pixels by their true class (rows) and their predicted one, from flat arrays."""
+    pairs = true.astype(np.int32) * classes + mask
+    return np.bincount(pairs, weights, classes**2).reshape(classes, classes)
+
+
+def overlaps(pixels: np.ndarray) -> np.ndarray:
+    """Each class's intersection and union, from a confusion matrix."""
+    both = pixels.diagonal()
+    return np.array([both, pixels.sum(0) + pixels.sum(1) - both], float)
 
 
 def _shares(patches: np.ndarray, *masks: np.ndarray) -> list[np.ndarray]:

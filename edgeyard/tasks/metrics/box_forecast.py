@@ -1,0 +1,124 @@
+"""Predicting the fall in AP, with each of FP32's boxes taken as a label that may be right."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from edgeyard.bundle import Tensors
+from edgeyard.tasks.metrics.base import Truth, Weights, clear_of, total
+from edgeyard.tasks.metrics.boxes import IOU_THRESHOLDS, MATCH, Ranking, box_ious, classes_of
+from edgeyard.tasks.metrics.forecast import Forecast, Forecaster, confidence
+
+# A right box's median distance (1 - IoU) from its label. Rounding adds to that in quadrature.
+_OWN_ERROR = 0.25
+# A box at --min-score is as likely right as wrong. Its odds grow as this power of its score's.
+_STEEPNESS = 2.0
+# A class with this many objects counts for half.
+_FEW_OBJECTS = 1.0
+# The least IoU at which the graph's box stands for one of FP32's.
+_SAME_OBJECT = 0.3
+
+
+class BoxForecaster(Forecaster):
+    """The AP that FP32 can expect on such labels, less the AP that the graph can."""
+
+    answers = "boxes"
+
+    def __init__(self, classes: Sequence[str], min_score: float) -> None:
+        self._classes, self._min_score = classes or ("of the boxes",), min_score
+        # Of FP32 and of the graph, a row for each box: frame, class, score, the chance that it is
+        # an object, and its distance from FP32's box of that object.
+        self._boxes: tuple[list[np.ndarray], list[np.ndarray]] = [], []
+        # For each frame: the boxes that only one model gives, and all boxes.
+        self._changed: list[np.ndarray] = []
+        self._mask_drops: list[float] = []
+        self._ranked: list[tuple[Ranking, np.ndarray, np.ndarray]] = []
+
+    def add(self, answer: Tensors, exact: Truth) -> None:
+        theirs = exact["candidates"]
+        chances, classes = self._chances(theirs["scores"]), classes_of(answer).copy()
+        ious, alike = box_ious(answer, theirs), classes[:, None] == classes_of(theirs)
+        # A doubtful box has a doubtful class and place, so another of either is nearly as good.
+        worth = chances * np.where(alike, 1, 1 - chances) * (ious >= _SAME_OBJECT)
+        rows, columns = _pair(worth * ious)
+        ours = np.zeros((2, len(ious)))
+        ours[:, rows] = worth[rows, columns], (1 - ious[rows, columns]) * chances[columns]
+        classes[rows] = classes_of(theirs)[columns]
+        self._record(0, classes_of(theirs), theirs["scores"], chances, 0 * chances)
+        self._record(1, classes, answer["scores"], *ours)
+        same, scores = alike & (ious >= MATCH), (answer["scores"], theirs["scores"])
+        self._changed.append(
+            self._unmatched(same, *scores) + self._unmatched(same.T, *scores[::-1])
+        )
+        if "lead" in exact:
+            weights = confidence(exact["lead"])
+            wrong = weights[answer["mask"] != exact["mask"]].sum()
+            either = weights[(answer["mask"] | exact["mask"]) > 0].sum()
+            # One pixel of slack, so that a few doubtful pixels are not a whole mask.
+            self._mask_drops.append(wrong / (either + 1))
+        self._ranked = []
+
+    def _record(self, model: int, *columns: np.ndarray) -> None:
+        frames = np.full(len(columns[0]), len(self._changed))
+        self._boxes[model].append(np.array([frames, *columns], np.float32))
+
+    def _chances(self, scores: np.ndarray) -> np.ndarray:
+        right = (scores.astype(float) * (1 - self._min_score)) ** _STEEPNESS
+        return right / (right + (np.clip(1 - scores, 0, 1) * self._min_score) ** _STEEPNESS)
+
+    def _unmatched(self, same: np.ndarray, scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """Of one model's boxes, how many the other lacks, and how many there are.
+
+        A box that only crosses --min-score by a little is the same box, with nearly the same score.
+        """
+        least, given = self._min_score, scores >= self._min_score
+        close = others >= np.minimum(least, scores[:, None] - (clear_of(least) - least))
+        return np.array([np.sum(given & ~(same & close).any(1)), given.sum()])
+
+    def forecast(self, weights: Weights = None) -> Forecast:
+        weights = np.ones(len(self._changed)) if weights is None else weights
+        self._ranked = self._ranked or [_rank(np.hstack(rows)) for rows in self._boxes]
+        ranking, chances, _ = self._ranked[0]
+        count = len(self._classes)
+        objects, squares = ranking.by_class(chances ** [[1], [2]] * weights[ranking.frames], count)
+        # A model that doubts its boxes is noisy in FP32 too, and loses less by further noise.
+        sureness = squares.sum() / (objects.sum() or 1)
+        theirs, ours = (_expected_hits(r, hits, weights, count) for r, _, hits in self._ranked)
+        by_class = sureness * (theirs - ours) / (objects + _FEW_OBJECTS)
+        means = by_class.sum(1) / max(1, np.sum(objects / (objects + _FEW_OBJECTS)))
+        drops = {"AP50": float(means[0]), "AP50-95": float(means.mean())}
+        drops["AR50-95"] = drops["AP50-95"]
+        if self._mask_drops:
+            drops["mIoU"] = float(np.average(self._mask_drops, weights=weights))
+        changed, boxes = total(self._changed, weights)
+        classes = {f"AP50 {self._classes[n]}": float(by_class[0, n]) for n in objects.nonzero()[0]}
+        return Forecast(drops, float(changed / max(1, boxes)), classes)
+
+
+def _pair(fits: np.ndarray) -> tuple[list[int], list[int]]:
+    """Rows and columns, each at most once. Each column in turn takes the best row that is left."""
+    rows: list[int] = []
+    columns: list[int] = []
+    for column in np.flatnonzero(fits.any(0)).tolist():
+        if fits[row := int(fits[:, column].argmax()), column]:
+            fits[row] = 0
+            rows.append(row)
+            columns.append(column)
+    return rows, columns
+
+
+def _rank(boxes: np.ndarray) -> tuple[Ranking, np.ndarray, np.ndarray]:
+    """With each box's chance of being an object, and of matching it at each IoU."""
+    ranking = Ranking(boxes[0].astype(int), boxes[1].astype(int), boxes[2])
+    chances, distances = boxes[3:, ranking.order]
+    room = (np.square(1 - IOU_THRESHOLDS[:, None]) - np.square(distances)).clip(0)
+    return ranking, chances, chances * (1 - 0.5 ** (room / _OWN_ERROR**2))
+
+
+def _expected_hits(
+    ranking: Ranking, hits: np.ndarray, weights: np.ndarray, classes: int
+) -> np.ndarray:
+    """At each IoU and for each class, the sum of the precisions at its right boxes."""
+    times = weights[ranking.frames]
+    precision = (ranking.running_sum(hits * times) - hits + 1) / ranking.running_sum(times).clip(1)
+    return ranking.by_class(hits * times * precision, classes)

@@ -1,0 +1,169 @@
+"""Predicting what a graph will lose on labelled frames, from how its outputs differ from FP32's.
+
+Against labels, only the few answers that change say anything, and luck decides whether each
+becomes right or wrong. Here FP32's own confidence stands in for the labels, so every frame counts.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from edgeyard.bundle import Tensors
+from edgeyard.tasks.metrics.base import Truth, Weights, total
+from edgeyard.tasks.metrics.masks import confusion, overlaps
+
+# The median lead of a trained model's best class over its second, in logits. Scores are scaled to
+# it, so that a verdict does not depend on their own scale.
+USUAL_LEAD = 4.0
+# Logits with a median lead up to this are taken at their word, in telling objects from near-ties.
+_LARGEST_USUAL_LEAD, _SURE_LEAD = 16.0, 1.1
+_LEADING_CLASSES = 10
+# Top-5 falls by less than top-1, since few labels are near the fifth place.
+_TOP_5_SHARE = 0.7
+# Edges that all move one way help or harm, by about this share of the pixels that changed.
+_EDGE_LUCK = 0.2
+# Doubt worth this many sure answers, or pixels, is not held against a class.
+_SLACK_ANSWERS, _SLACK_PIXELS = 0.5, 10.0
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Fractions. A drop is how far a score is expected to fall."""
+
+    drops: dict[str, float]
+    # The share of answers that differ from FP32's, however doubtful those were.
+    changed: float
+    # Each class's own drop. A class that is left out has none.
+    by_class: dict[str, float] = field(default_factory=dict)
+    # The standard error of the drops that no number of frames would remove.
+    error: float = 0
+
+
+class Forecaster(ABC):
+    """Takes a graph's answer and FP32's, one sample at a time, and keeps a few numbers for each."""
+
+    # What `Forecast.changed` counts.
+    answers: str
+
+    @abstractmethod
+    def add(self, answer: Tensors, exact: Truth) -> None:
+        """`exact` is from `Task.as_truth`, weighed."""
+
+    @abstractmethod
+    def forecast(self, weights: Weights = None) -> Forecast:
+        """For the frames so far, each counted as often as its weight says."""
+
+
+class ClassForecaster(Forecaster):
+    """Top-1, from the distance d = Σ (p - q)² / 2(p + q) between the two models' probabilities.
+
+    A frame costs d(1 + d) / 2. That is a quarter of their KL divergence where they are close, as
+    measured on ImageNet, and 1 where a sure answer is replaced.
+    """
+
+    answers = "answers"
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._classes = classes
+        # For each frame, both models' scores of the classes that either ranks high.
+        self._scores: list[np.ndarray] = []
+        self._best: list[tuple[int, int]] = []
+        self._bounded = self._normalised = True
+        self._losses: tuple[np.ndarray, np.ndarray] | None = None
+
+    def add(self, answer: Tensors, exact: Truth) -> None:
+        both = np.array([exact["logits"], answer["logits"]], np.float64)
+        ranks = np.argsort(np.argsort(-both, kind="stable"))
+        self._scores.append(both[:, np.argsort(ranks.min(0))[:_LEADING_CLASSES]])
+        self._best.append(tuple(both.argmax(1)))
+        self._bounded &= bool(both[0].min() >= 0 and both[0].max() <= 1)
+        self._normalised &= is_softmax(both[0])
+        self._losses = None
+
+    def _by_frame(self) -> tuple[np.ndarray, np.ndarray]:
+        """The loss expected, and how sure FP32 is."""
+        scores = np.array(self._scores)
+        logits = to_logits(scores, self._normalised) if self._bounded else scores
+        ranked = np.sort(logits[:, 0])
+        leads = ranked[:, -1] - ranked[:, -min(2, ranked.shape[1])]
+        scale = USUAL_LEAD / typical(leads)
+        odds = np.exp(scale * (logits - logits.max(2, keepdims=True)))
+        p, q = (odds / odds.sum(2, keepdims=True)).swapaxes(0, 1)
+        losses = (np.square(p - q) / (p + q + 1e-30)).sum(1) / 2
+        return losses * (1 + losses) / 2, np.tanh(scale * leads / 2)
+
+    def forecast(self, weights: Weights = None) -> Forecast:
+        losses, sure = self._losses = self._losses or self._by_frame()
+        weights = np.ones(len(losses)) if weights is None else weights
+        theirs, ours = np.transpose(self._best)
+        changed = theirs != ours
+        had, lost = (np.bincount(theirs, weights * sure * x) for x in (1, changed))
+        shares, drop = lost / (had + _SLACK_ANSWERS), float(np.average(losses, weights=weights))
+        return Forecast(
+            {"top-1": drop, "top-5": drop * _TOP_5_SHARE * (len(self._classes) > 5)},
+            float(np.average(changed, weights=weights)),
+            {f"recall {self._classes[n]}": float(shares[n]) for n in np.unique(theirs[changed])},
+        )
+
+
+class MaskForecaster(Forecaster):
+    """IoU against FP32's mask, with each pixel weighted by the lead of FP32's best class there."""
+
+    answers = "pixels"
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._names = [f"IoU {name}" for name in classes]
+        # For each frame: each class's intersection and union, weighted and plain; what changed.
+        self._overlaps: list[np.ndarray] = []
+        self._changed: list[float] = []
+
+    def add(self, answer: Tensors, exact: Truth) -> None:
+        true, mask = exact["mask"].ravel(), answer["mask"].ravel()
+        both = confidence(exact["lead"]).ravel(), None
+        pixels = (confusion(true, mask, len(self._names), weights) for weights in both)
+        self._overlaps.append(np.array([overlaps(each) for each in pixels]))
+        self._changed.append(np.count_nonzero(true != mask) / true.size)
+
+    def forecast(self, weights: Weights = None) -> Forecast:
+        (both, either), (_, pixels) = total(self._overlaps, weights)
+        lost = (either - both) / (either + _SLACK_PIXELS)
+        # A class that FP32 doubts has a low IoU against labels too, and so less to lose.
+        drops = lost * np.square(either / pixels.clip(1))
+        present = np.flatnonzero(pixels)
+        expected = {self._names[n]: float(drops[n]) for n in present}
+        return Forecast(
+            {"mIoU": float(drops[present].mean()), **expected},
+            changed := float(np.average(self._changed, weights=weights)),
+            {self._names[n]: float(lost[n]) for n in present},
+            _EDGE_LUCK * changed,
+        )
+
+
+def is_softmax(scores: np.ndarray) -> bool:
+    """Whether the scores along the first axis are probabilities that add up to 1."""
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(0), 1, atol=0.02))
+
+
+def to_logits(probabilities: np.ndarray, normalised: bool) -> np.ndarray:
+    """Undo a softmax, or else a sigmoid, as far as FP16 can tell their outputs apart."""
+    logs = np.log(probabilities.clip(1e-7))
+    return logs if normalised else logs - np.log((1 - probabilities).clip(5e-4))
+
+
+def typical(leads: np.ndarray) -> float:
+    """The median of those that are not ties, from a few thousand of them."""
+    some = leads.ravel()[:: leads.size // 4096 | 1]
+    return float(np.median(some[some > 0])) if some.any() else 1.0
+
+
+def confidence(leads: np.ndarray) -> np.ndarray:
+    """How much likelier each pixel's best class is than its second, from 0 to 1."""
+    return np.tanh(leads * (USUAL_LEAD / typical(leads) / 2))
+
+
+def sure_pixels(leads: np.ndarray) -> np.ndarray:
+    """The pixels that are no near-tie."""
+    usual = typical(leads)
+    return leads >= _SURE_LEAD * usual / np.clip(usual, USUAL_LEAD, _LARGEST_USUAL_LEAD)
