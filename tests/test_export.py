@@ -217,6 +217,36 @@ def test_an_onnx_file_with_open_sizes(cli, tmp_path):
     assert list(run(bundle, **g.feeds)) == [y]
 
 
+@pytest.mark.parametrize("unknown", [-1, 0])
+@pytest.mark.parametrize("opset", [11, 18])
+def test_a_size_written_as_a_number_may_be_open(tmp_path, unknown, opset):
+    g = Graph(opset=opset)
+    proto = g.model(g.Relu(g.conv(g.input(2, 3, 4, 4), 3, 2)))
+    for value in (*proto.graph.input, *proto.graph.output):  # the others keep the traced size
+        value.type.tensor_type.shape.dim[0].dim_value = unknown
+    onnx.save(proto, path := tmp_path / "open.onnx")
+    assert edgeyard.export(path, out=tmp_path / "b").manifest.outputs[0].shape == (1, 2, 4, 4)
+    bundle = edgeyard.export(path, out=tmp_path / "b", inputs={"x0": (3, 3, 4, 4)})
+    assert bundle.manifest.outputs[0].shape == (3, 2, 4, 4)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_layers_without_a_bias_in_any_number_of_dimensions(target, tmp_path):
+    model = nn.Sequential(
+        nn.Conv3d(2, 4, 3, padding=1, bias=False),
+        nn.BatchNorm3d(4),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool3d((2, 3, 4)),
+        nn.Flatten(1, 2),
+        nn.ConvTranspose2d(8, 4, 2, 2, bias=False),
+        nn.AvgPool2d(2, divisor_override=3),
+        nn.Flatten(2),
+        nn.Conv1d(4, 2, 3, bias=False),
+        nn.ConvTranspose1d(2, 2, 2, 2, bias=False),
+    )
+    assert_exports(with_recipe_weights(model), normal(1, 2, 3, 4, 6), tmp_path / "b", target)
+
+
 def test_a_fine_tuned_timm_model(cli, tmp_path):
     model = with_recipe_weights(timm.create_model("test_resnet", num_classes=2))
     torch.save({"state_dict_ema": model.state_dict()}, tmp_path / "best.pth")

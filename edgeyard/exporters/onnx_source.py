@@ -15,10 +15,10 @@ from edgeyard.errors import InputError, gist, some
 from edgeyard.exporters.source import Request, Source, blank
 from edgeyard.manifest import Origin, TensorSpec
 from edgeyard.passes.contract import Journal
-from edgeyard.passes.folding import editable
+from edgeyard.passes.folding import editable, with_open_sizes
 from edgeyard.passes.fp16_source import computes_in_fp16, widen_to_fp32
 from edgeyard.passes.lower_qdq import has_int8_activations, lower_qdq
-from edgeyard.passes.nodes import dims, is_constant, kind
+from edgeyard.passes.nodes import dims, is_constant, kind, static_dims
 from edgeyard.passes.qdq_form import DYNAMIC_Q, Q, is_quantised, qdq_form
 from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.targets import Int8Rules
@@ -37,12 +37,15 @@ def onnx_source(path: Path, request: Request) -> Source:
             f"{path} cannot be read as ONNX ({gist(error)}). Export it again."
         ) from error
     request.adjust(None)  # refuses the options for frames
-    model = editable(proto)
+    opened = with_open_sizes(proto)
+    # onnxruntime would take a size of 0 at its word.
+    runnable = path if opened is proto else opened.SerializeToString()
+    model = editable(opened)
     examples = _examples(model.graph, request)
     _fix_shapes(model.graph, examples)
     origin = Origin(
-        name=path.name,
-        weights=path.name,
+        name=storage.printable(path.name),
+        weights=storage.printable(path.name),
         weights_sha256=storage.sha256(path),
         untrained=request.untrained or "edgeyard.untrained" in model.metadata_props,
     )
@@ -50,7 +53,7 @@ def onnx_source(path: Path, request: Request) -> Source:
         origin=origin,
         task=None,
         capture=lambda: model,
-        evaluate=_evaluator(lambda: path),
+        evaluate=_evaluator(lambda: runnable),
         examples=examples,
         examples_are_real=request.example_inputs is not None,
         metadata=dict(model.metadata_props),
@@ -136,11 +139,13 @@ def _examples(graph: ir.Graph, request: Request) -> dict[str, np.ndarray]:
 
 
 def _fix_shapes(graph: ir.Graph, examples: Mapping[str, np.ndarray]) -> None:
+    # Where inputs were opened by hand, the other shapes are still those of the traced example.
+    was_open = any(static_dims(value) is None for value in graph.inputs)
     for value in graph.inputs:
         value.shape = ir.Shape(examples[value.name or ""].shape)
     for node in graph:
         node.metadata_props.clear()
         node.doc_string = None
         for value in node.outputs:
-            if value.shape is not None and not value.shape.is_static():
+            if static_dims(value) is None or (was_open and not node.domain):
                 value.shape = None

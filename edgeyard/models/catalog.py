@@ -81,7 +81,9 @@ def create_model(
     elif ":" in name:
         model, examples = call_factory(name, options)
         untrained = weights != "own" and bool(parameters(model))
-        origin = Origin(name=Path(name).name, options=options, untrained=untrained)
+        origin = Origin(
+            name=storage.printable(Path(name).name), options=options, untrained=untrained
+        )
         card = Card(origin, example_inputs=examples)
         weights = None if weights == "own" else weights
     else:
@@ -130,7 +132,7 @@ def _load(
         took_ema = load_state(model, contents or read_checkpoint(path), ema, key)
         digest = storage.sha256(path)
     # Only the file's name: its folder or its address's query may be private.
-    shown = Path(weights.partition("?")[0]).name
+    shown = storage.printable(Path(weights.partition("?")[0]).name)
     facts = {"weights": shown, "weights_sha256": digest, "ema": took_ema, "untrained": False}
     return origin.model_copy(update=facts)
 

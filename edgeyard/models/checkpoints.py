@@ -88,8 +88,8 @@ def local_copy(weights: str, keep: bool) -> Iterator[Path]:
         yield Path(weights)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        folder = storage.cache_dir("weights") if keep else Path(scratch)
-        path = folder / storage.short_hash(weights)
+        name = storage.short_hash(weights)
+        path = storage.cache_entry("weights", name) if keep else Path(scratch, name)
         if not path.exists():
             _download(weights, path)
         yield path

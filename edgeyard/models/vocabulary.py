@@ -17,9 +17,10 @@ def tokenizer_file(given: Path | None, recorded: str | None) -> Path:
     if given:
         return given
     if recorded:
-        path = storage.cache_dir("tokenizers") / f"{storage.short_hash(recorded)}.json"
-        with storage.replacing(path) as scratch:
-            scratch.write_text(recorded, encoding="utf-8")
+        path = storage.cache_entry("tokenizers", f"{storage.short_hash(recorded)}.json")
+        if not path.exists() or path.read_bytes() != recorded.encode():
+            with storage.replacing(path) as scratch:
+                scratch.write_bytes(recorded.encode())
         return path
     try:
         return Path(huggingface_hub.hf_hub_download(BERT_VOCABULARY, TOKENIZER))

@@ -1,5 +1,7 @@
 """The folds, in order, repeated until the graph stops changing."""
 
+import copy
+
 import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as common
@@ -54,6 +56,7 @@ def editable(proto: onnx.ModelProto) -> ir.Model:
     )
     if not opset or not proto.graph.output:
         raise InputError("This is not a whole ONNX model. Export it again.")
+    proto = with_open_sizes(proto)
     if opset < OLDEST_OPSET:
         try:
             proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
@@ -64,7 +67,6 @@ def editable(proto: onnx.ModelProto) -> ir.Model:
             ) from error
     model = ir.serde.deserialize_model(proto)
     model.ir_version = max(model.ir_version, 7)
-    _open_unknown_sizes(model.graph)
     ir.passes.Sequential(
         common.InlinePass(),
         common.RemoveInitializersFromInputsPass(),
@@ -74,13 +76,22 @@ def editable(proto: onnx.ModelProto) -> ir.Model:
     return model
 
 
-def _open_unknown_sizes(top: ir.Graph) -> None:
-    """Some exporters write an unknown size as -1, and some as 0."""
-    for graph in (top, *top.subgraphs()):
-        for value in (*graph.inputs, *(y for node in graph for y in node.outputs)):
-            if value.shape is not None and value.const_value is None:
-                sizes = (None if isinstance(n, int) and n < 1 else n for n in value.shape)
-                value.shape = ir.Shape(list(sizes))
+def with_open_sizes(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy without the sizes written as -1 or 0 for "unknown", or itself if it has none."""
+
+    def unknown(graph: onnx.GraphProto) -> list[onnx.TensorShapeProto.Dimension]:
+        weights = {tensor.name for tensor in graph.initializer}
+        values = (
+            x for x in (*graph.input, *graph.output, *graph.value_info) if x.name not in weights
+        )
+        sizes = (size for value in values for size in value.type.tensor_type.shape.dim)
+        return [size for size in sizes if size.HasField("dim_value") and size.dim_value < 1]
+
+    if unknown(proto.graph):
+        proto = copy.deepcopy(proto)
+        for size in unknown(proto.graph):
+            size.ClearField("dim_value")
+    return proto
 
 
 def fold(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -3,6 +3,7 @@
 from edgeyard.passes.constants import fold_constants
 from edgeyard.passes.contract import Journal
 from edgeyard.passes.linear_regions import linear_regions
+from edgeyard.passes.lower_conv_rank import lower_conv_rank
 from edgeyard.passes.lower_deform_conv import lower_deform_conv
 from edgeyard.passes.lower_einsum import lower_einsum
 from edgeyard.passes.lower_elementwise import lower_elementwise
@@ -15,6 +16,7 @@ from edgeyard.passes.plain_forms import plain_forms
 from edgeyard.targets import Target
 
 LOWERINGS = (
+    lower_conv_rank,
     lower_deform_conv,
     lower_grid_sample,
     lower_einsum,

@@ -24,6 +24,8 @@ def features(node: ir.Node) -> Iterator[str]:
                 yield "Resize:antialias"
             if attribute(node, "mode") == "cubic":
                 yield "Resize:cubic"
+        case "Conv" | "ConvTranspose":
+            yield f"{kind(node)}:{len(dims(operand(node, 0))) - 2}-D"
         case "GridSample" if len(dims(operand(node, 0))) > 4:
             yield "GridSample:5-D"
         case "MaxPool" if len(node.outputs) > 1 and node.outputs[1].name:

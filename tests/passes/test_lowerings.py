@@ -73,6 +73,8 @@ def test_the_real_compilers_take_them_all(target, tmp_path):
     outputs += [
         g.Einsum(x, x, equation="nchw,ndhw->ncd"),
         g.GridSample(x, g.Tanh(g.input(1, 3, 5, 2))),
+        g.conv(g.input(1, 4, 3, 4, 4), 4, 6, (3, 3, 3), bias=False, group=2),
+        g.ConvTranspose(g.input(1, 4, 3, 4, 4), g.normal(4, 2, 2, 2, 2), strides=[2, 2, 2]),
     ]
     onnx.save(g.model(*outputs), tmp_path / "m.onnx")
     verification = edgeyard.export(
@@ -215,3 +217,21 @@ def test_antialiased_shrinking(target, tmp_path):
     assert "Resize" not in operators(
         assert_exports(shrink, normal(1, 3, 12, 14), tmp_path / "b", target)
     )
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    ("op_type", "axes"), [("Conv", 3), ("ConvTranspose", 1), ("ConvTranspose", 3)]
+)
+def test_convolutions_over_one_or_three_axes_become_2d(seed, op_type, axes):
+    g = Graph(seed)
+    batch, group = g.random.randint(1, 3, 2).tolist()
+    kernel, strides, dilations = g.random.randint(1, 3, (3, axes)).tolist()
+    pads = g.random.randint(0, 2, 2 * axes).tolist()
+    settings = {"group": group, "strides": strides, "dilations": dilations, "pads": pads}
+    if op_type == "ConvTranspose":
+        settings["output_padding"] = [stride - 1 for stride in strides]
+    x, weight = g.input(batch, 4, *[5, 4, 6][:axes]), g.normal(4, 4 // group, *kernel)
+    y = getattr(g, op_type)(x, weight, *[g.normal(4)][: seed % 2], **settings)
+    left = lowered(g, y)
+    assert left[op_type] <= kernel[0] and "Reshape" in left

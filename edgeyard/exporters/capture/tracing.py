@@ -6,16 +6,14 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
-from onnxscript import opset20 as op
 
 from edgeyard.errors import CompileError
 from edgeyard.exporters.capture.flat_call import FlatCall
 from edgeyard.exporters.capture.snapshot import undisturbed
+from edgeyard.exporters.capture.translations import TRANSLATIONS
 from edgeyard.models.user_code import explain
 
 OPSET = 20
@@ -31,9 +29,7 @@ def trace(call: FlatCall) -> ir.Model:
                 tuple(torch.tensor(example) for example in call.examples.values()),
                 dynamo=True,
                 opset_version=OPSET,
-                custom_translation_table={
-                    torch.ops.aten.adaptive_avg_pool2d.default: _adaptive_pool
-                },
+                custom_translation_table=TRANSLATIONS,
                 # Its default rules delete an added 1e-8, and so unguard a division.
                 optimize=False,
                 verbose=False,
@@ -60,23 +56,6 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
-
-
-def _adaptive_pool(x: Any, size: Sequence[int]) -> Any:
-    """PyTorch would write uneven windows as dozens of gathers. They are two matrix products."""
-    sides = list(x.shape)[-2:]
-    if len(x.shape) == 4 and list(size) == [1, 1]:
-        return op.GlobalAveragePool(x)
-    if len(x.shape) == 4 and all(old % new == 0 for old, new in zip(sides, size, strict=True)):
-        kernel = [old // new for old, new in zip(sides, size, strict=True)]
-        return op.AveragePool(x, kernel_shape=kernel, strides=kernel)
-    swap = [*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2]
-    for old, new in zip(sides[::-1], size[::-1], strict=True):
-        pixels, cells = np.ogrid[:old, :new]
-        inside = (pixels >= cells * old // new) & (pixels < -(-(cells + 1) * old // new))
-        means = ir.tensor((inside / inside.sum(0)).astype(np.float32))
-        x = op.Transpose(op.MatMul(x, op.Constant(value=means)), perm=swap)
-    return x
 
 
 def _label(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
