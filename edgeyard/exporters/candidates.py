@@ -100,9 +100,6 @@ class Candidate:
                 self._held = against_emulator(emulator.infer, cases, floor)
         return self._held
 
-    def require_faithful(self, *_: object) -> None:
-        pass
-
     def set_probe(self, check: Check, cases: Sequence[Case]) -> Sequence[Case]:
         """Fix what later engines must match, and return the cases with those outputs.
 
@@ -121,8 +118,6 @@ class Candidate:
         self.release()
         for name in self.bundle.manifest.files:
             (self.bundle.path / name).replace(folder / name)
-        untrained = self.bundle.manifest.model.untrained
-        self.reducer.write_extras(folder, self.kept, lambda m, to: save_graph(m, to, untrained))
         return seal(folder, self.bundle.manifest)
 
     def release(self) -> None:

@@ -74,6 +74,8 @@ def _wish(asked: SimpleNamespace, target: Target) -> Wish:
 
 
 def _check_against_source(wish: Wish, source: Source) -> None:
+    if source.task:
+        wish.budget.check_names(source.task)
     if source.keeps_int8 and (
         wish.float_share or wish.budget not in (Budget(), Budget(lifted=True))
     ):
@@ -140,7 +142,7 @@ def _compiled(job: Job, compiled: Compiled, wish: Wish) -> Bundle:
     if manifest.precision != "fp32" and wish.data and not found.accuracy:
         reason = "no samples were held out" if manifest.attempts else "the file was quantised"
         unknown.append(f"the budget, since {reason}")
-    if bundles.CALIBRATION_CACHE in manifest.files:
+    if bundles.CALIBRATION_CACHE in manifest.files and not manifest.dla:
         unknown.append("the budget on a DLA, which quantises every tensor")
     if silent := excluding_dead(job.cases[0], manifest.tolerance, manifest.precision)[1]:
         unknown.append(f"{some(silent)} on a device, since the probe leaves that near zero")
