@@ -104,10 +104,7 @@ def test_operators_with_no_fp16_form_stay_valid(tmp_path):
     onnx.save(g.model(y), tmp_path / "m.onnx")
     bundle = edgeyard.export(tmp_path / "m.onnx", out=tmp_path / "b", target="tensorrt")
     onnx.checker.check_model(bundle.path / "model.onnx", full_check=True)
-    assert [name.partition("/")[2] for name in bundle.manifest.fp32_nodes] == [
-        "DequantizeLinear",
-        "Celu",
-    ]
+    assert [name.partition("/")[2] for name in bundle.manifest.fp32_nodes] == ["Celu"]
 
 
 def test_with_tensorrt_present_export_builds_and_runs_the_engine(gpu, tmp_path):

@@ -28,7 +28,7 @@ _RESAMPLES = 100
 # The chance that the first graph's drop lies above its interval. The nth graph gets 1/n of it.
 _RISK = 0.05
 # A forecast's own standard error as a share of it, beside the noise of the sample.
-_FORECAST_ERROR = 0.2
+_FORECAST_ERROR = 0.15
 # The standard errors by which labels must contradict a forecast to overrule it.
 _SIGNIFICANT = 2.5
 # A class in fewer than three frames is missing from more of the resamples than this.

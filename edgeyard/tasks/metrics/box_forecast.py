@@ -10,11 +10,13 @@ from edgeyard.tasks.metrics.boxes import IOU_THRESHOLDS, MATCH, Ranking, box_iou
 from edgeyard.tasks.metrics.forecast import Forecast, Forecaster, confidence
 
 # A right box's median distance (1 - IoU) from its label. Rounding adds to that in quadrature.
-_OWN_ERROR = 0.25
+_OWN_ERROR = 0.2
 # A box at --min-score is as likely right as wrong. Its odds grow as this power of its score's.
 _STEEPNESS = 2.0
 # A class with this many objects counts for half.
 _FEW_OBJECTS = 1.0
+# Fitted to what a small detector loses on COCO under noise of many sizes.
+_SURENESS_POWER = 1.25
 # The least IoU at which the graph's box stands for one of FP32's.
 _SAME_OBJECT = 0.3
 
@@ -82,7 +84,7 @@ class BoxForecaster(Forecaster):
         count = len(self._classes)
         objects, squares = ranking.by_class(chances ** [[1], [2]] * weights[ranking.frames], count)
         # A model that doubts its boxes is noisy in FP32 too, and loses less by further noise.
-        sureness = squares.sum() / (objects.sum() or 1)
+        sureness = (squares.sum() / (objects.sum() or 1)) ** _SURENESS_POWER
         theirs, ours = (_expected_hits(r, hits, weights, count) for r, _, hits in self._ranked)
         by_class = sureness * (theirs - ours) / (objects + _FEW_OBJECTS)
         means = by_class.sum(1) / max(1, np.sum(objects / (objects + _FEW_OBJECTS)))
