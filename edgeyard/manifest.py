@@ -236,6 +236,8 @@ class Manifest(Record):
     attempts: tuple[Attempt, ...] = ()
     # The verdict on the DLA's form of an INT8 graph, which is left out unless it holds.
     dla: Attempt | None = None
+    # How an engine from that form is held to the probe, since it rounds more than the graph does.
+    dla_rules: dict[str, OutputRule] = {}
     opset: int
     # The largest relative L2 error allowed, at export and of every engine built later.
     tolerance: float

@@ -116,6 +116,8 @@ def test_the_dlas_form_is_judged_and_left_out_if_it_misses(tmp_path, cli):
     manifest = edgeyard.Bundle.open(tmp_path / "b").manifest
     assert manifest.dla.outcome == "holds" and "dla.onnx" in manifest.files
     assert manifest.dla.accuracy.drops["error"] > manifest.verification.accuracy.drops["error"]
+    (on_dla,), (on_gpu,) = manifest.dla_rules.values(), manifest.outputs
+    assert on_gpu.rule.parts[0].tolerance < on_dla.parts[0].tolerance < 0.5
     g = Graph()
     x = g.Relu(g.conv(g.input(*SHAPE), 4, 8))
     corners, scores = g.Mul(g.Sigmoid(g.conv(x, 8, 4)), 640.0), g.Sigmoid(g.conv(x, 8, 2))

@@ -57,9 +57,6 @@ class Reducer(ABC):
         """Empty where nothing can be kept in a higher precision."""
         return []
 
-    def write_extras(self, *_: object) -> None:  # noqa: B027
-        pass
-
 
 class Unreduced(Reducer):
     precision = floats = "fp32"

@@ -4,7 +4,9 @@ import logging
 import struct
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,33 +19,44 @@ from edgeyard.exporters.search import Search
 from edgeyard.exporters.staging import save_graph
 from edgeyard.manifest import Attempt
 from edgeyard.runtimes import emulator
+from edgeyard.tasks.metrics.agreement import disagreement, part_errors, rules_of
+from edgeyard.verification.compare import Case
+from edgeyard.verification.tolerances import allowing, excluding_dead
 
 _CACHE_HEADER = "TRT-8602-EntropyCalibration2"
 
 
-def offer_dla(candidate: Candidate, search: Search, folder: Path) -> Attempt | None:
-    """Write the DLA's form into `folder` unless it misses the budget. Returns any verdict."""
-    reducer = candidate.reducer
+def offer_dla(candidate: Candidate, search: Search, probe: Case, folder: Path) -> dict[str, Any]:
+    """Write the DLA's form into `folder` unless it misses the budget.
+
+    Returns the manifest's fields: the verdict, if there are samples to judge by, and the rules.
+    """
+    reducer, manifest = candidate.reducer, candidate.bundle.manifest
     if not (isinstance(reducer, Int8) and reducer.target.int8.cache):
-        return None
-    (model, scales), verdict = reducer.without_nodes(candidate.kept), None
-    if search.examiner:
-        logging.getLogger("edgeyard").info("Testing the DLA's form")
-        with closing(emulator.session(quantised_everywhere(model, scales))) as session:
-            accuracy, problem = search.examine(session.infer)
-        verdict = Attempt(
-            precision="int8",
-            kept=len(candidate.kept),
-            reduced_share=candidate.reduced.share,
-            accuracy=accuracy,
-            outcome=problem or "holds",
-        )
-        if problem:
-            return verdict
-    save_graph(model, folder / DLA_GRAPH, candidate.bundle.manifest.model.untrained)
+        return {}
+    logging.getLogger("edgeyard").info("Testing the DLA's form")
+    model, scales = reducer.without_nodes(candidate.kept)
+    with closing(emulator.session(quantised_everywhere(model, scales))) as session:
+        accuracy, problem = search.examine(session.infer) if search.examiner else (None, None)
+        outputs = session.infer(probe.feeds)
+    noise = part_errors(outputs, probe.expected, rules := rules_of(manifest.outputs))
+    widened = allowing(replace(probe, rules=rules), noise, manifest.tolerance)
+    rules = dict(excluding_dead(widened, manifest.tolerance, "int8")[0].rules)
+    if not problem and (wrong := disagreement(outputs, probe.expected, manifest.tolerance, rules)):
+        problem = f"on the probe, {wrong}"
+    verdict = Attempt(
+        precision="int8",
+        kept=len(candidate.kept),
+        reduced_share=candidate.reduced.share,
+        accuracy=accuracy,
+        outcome=problem or "holds",
+    )
+    if problem:
+        return {"dla": verdict}
+    save_graph(model, folder / DLA_GRAPH, manifest.model.untrained)
     lines = [f"{name}: {struct.pack('>f', scale).hex()}" for name, scale in scales.items()]
     (folder / CALIBRATION_CACHE).write_text("\n".join([_CACHE_HEADER, *lines, ""]), "utf-8")
-    return verdict
+    return {"dla": verdict if accuracy else None, "dla_rules": rules}
 
 
 def quantised_everywhere(model: ir.Model, scales: Mapping[str, float]) -> ir.Model:

@@ -61,10 +61,10 @@ def set_precision(
         verdict = run.with_quick_resizing(verdict)
         assert verdict.check is not None
         cases = verdict.candidate.set_probe(verdict.check, cases)
-        dla = offer_dla(verdict.candidate, run.search, base.path)
+        dla = offer_dla(verdict.candidate, run.search, cases[0], base.path)
         bundle = verdict.candidate.adopt(base.path)
     verification = Verification(checks=(verdict.check, run.folds), accuracy=verdict.accuracy)
-    results = {"verification": verification, "attempts": tuple(run.search.attempts), "dla": dla}
+    results = {"verification": verification, "attempts": tuple(run.search.attempts), **dla}
     manifest = bundle.manifest.model_copy(update=results)
     return replace(bundle, manifest=manifest), verdict.candidate.reduced.model, cases
 
