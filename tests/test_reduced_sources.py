@@ -52,8 +52,8 @@ class Frames(quantization.CalibrationDataReader):
         return next(self.left, None)
 
 
-def quantised(folder, style):
-    onnx.save(network(), source := folder / "float.onnx")
+def quantised(folder, style, build=network):
+    onnx.save(build(), source := folder / "float.onnx")
     if STYLES[style] is None:
         quantization.quantize_dynamic(source, folder / "q.onnx", weight_type=QuantType.QUInt8)
     else:
@@ -136,3 +136,22 @@ def test_a_reduced_file_takes_frames(tmp_path, target, precision):
     image = ((frame / 255 - 0.5) / 0.25).transpose(2, 0, 1)[None].astype(np.float32)
     expected = only(evaluate(network().SerializeToString(), {"x0": image}))[0]
     assert relative_error(run(bundle, image=frame)["logits"], expected) < 0.05
+
+
+def detector():
+    g = Graph(opset=17)
+    rows = g.Reshape(g.conv(g.input(1, 3, 16, 16), 3, 6, strides=[4, 4]), [1, 6, 16])
+    boxes, scores = g.Split(g.Sigmoid(rows), [4, 2], axis=1, outputs=2)
+    return g.model(g.Concat(g.Mul(boxes, [[640.0], [640], [8], [8]]), scores, axis=1))
+
+
+@pytest.mark.parametrize("style", ["default", "QOperator"])
+def test_a_quantised_detectors_scores_survive_beside_its_boxes(tmp_path, style):
+    path = quantised(tmp_path, style, detector)
+    assert not only(evaluate(path.read_bytes(), UNSEEN))[:, 4:].any()
+    bundle = edgeyard.export(path, out=tmp_path / "b", task="detection")
+    frame = np.random.RandomState(0).randint(0, 256, (1, 16, 16, 3)).astype(np.uint8)
+    actual = only(evaluate((bundle.path / "model.onnx").read_bytes(), {"image": frame}))
+    image = (frame.transpose(0, 3, 1, 2) / 255).astype(np.float32)
+    expected = only(evaluate(detector().SerializeToString(), {"x0": image}))
+    assert actual[:, 4:] == pytest.approx(expected[:, 4:], abs=0.03)

@@ -19,7 +19,7 @@ from edgeyard.passes.folding import editable, with_open_sizes
 from edgeyard.passes.fp16_source import computes_in_fp16, widen_to_fp32
 from edgeyard.passes.lower_qdq import has_int8_activations, lower_qdq
 from edgeyard.passes.nodes import dims, is_constant, kind, static_dims
-from edgeyard.passes.qdq_form import DYNAMIC_Q, Q, is_quantised, qdq_form
+from edgeyard.passes.qdq_form import DYNAMIC_Q, Q, is_quantised, qdq_form, unround_joined_outputs
 from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.targets import Int8Rules
 
@@ -62,6 +62,8 @@ def onnx_source(path: Path, request: Request) -> Source:
         source = replace(source, precision="fp16")
     if is_quantised(model.graph):
         Journal(model).apply(qdq_form)
+        if request.task == "detection":
+            unround_joined_outputs(model.graph)
         # On a CPU without VNNI the file's own integer operators saturate, and these cannot.
         exact = model.clone()
         source = replace(source, evaluate=_evaluator(lambda: _serialised(exact)))

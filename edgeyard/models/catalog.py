@@ -111,8 +111,13 @@ def card_of(model: nn.Module) -> Card:
         for _, module in named_modules(model)
         if (part := vars(module).get("edgeyard_card"))
     )
-    facts = {"weights": None if untrained else "in memory", "untrained": untrained}
-    return replace(card, origin=Origin(name=card.origin.name, options=card.origin.options, **facts))
+    name, options, weights = (
+        card.origin.name,
+        card.origin.options,
+        None if untrained else "in memory",
+    )
+    origin = Origin(name=name, options=options, weights=weights, untrained=untrained)
+    return replace(card, origin=origin)
 
 
 def _fingerprint(model: nn.Module) -> str:

@@ -201,7 +201,7 @@ def _weights(rules: Int8Rules | None) -> Pass:
                 edit.replace({y: edit(DQ, unsigned[0], params.scale, unsigned[1])})
         elif rules and is_weight and in_bytes and np.array_equal(whole, whole.clip(-128, 127)):
             if params.zero.any() or params.dtype != ir.DataType.INT8:
-                zero = np.zeros(dims(operand(node, 1)), np.int8)  # type: ignore[arg-type]
+                zero = np.zeros_like(constant(operand(node, 1)), np.int8)
                 signed = (whole.astype(np.int8), operand(node, 1), zero)
                 edit.replace({y: edit(DQ, *signed, **attributes(node))})
         else:

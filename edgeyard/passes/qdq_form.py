@@ -59,6 +59,21 @@ def _run(model: ir.Model) -> Outcome:
 qdq_form = Pass("write quantised operators as Q/DQ", _run)
 
 
+def unround_joined_outputs(graph: ir.Graph) -> None:
+    """Remove the Q/DQ after a last Concat. One scale for boxes and scores leaves no scores."""
+    for output in graph.outputs:
+        node, rounding = output.producer(), []
+        while node is not None and kind(node) in {Q, DQ, *_MOVES}:
+            earlier = operand(node, 0).producer()
+            if earlier is not None and (kind(earlier), kind(node)) == (Q, DQ):
+                rounding.append((node, operand(earlier, 0)))
+            node = earlier
+        for restore, floats in rounding if kind(node) == "Concat" else ():
+            restore.op_type = "Identity"
+            restore.attributes.clear()
+            _set_inputs(restore, [floats])
+
+
 def _expand(node: ir.Node) -> None:
     name, given = node.op_type, [*node.inputs, None, None, None]
     starts, result = _LAYOUTS[name]

@@ -1,7 +1,7 @@
 """Refusing a model whose answer depends on more than its inputs. A graph would freeze the rest."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -52,7 +52,7 @@ _NOT_FOUND = "None of its attributes changes, so look for a global, a closure or
 
 
 def _later_calls(
-    call: FlatCall, start: Snapshot, answers: list[tuple[Tensors, Tensors]]
+    call: FlatCall, start: Snapshot, answers: Sequence[tuple[Tensors, Tensors]]
 ) -> Iterator[tuple[Tensors, Tensors]]:
     """The inputs to try next, each with the outputs that it gave as the first call."""
     yield answers[0]

@@ -62,8 +62,9 @@ class Snapshot:
     def advance_counters(self, to: int) -> bool:
         """Set each whole number that has grown since. Returns whether there was one."""
         found = False
-        for _, container, old in self._containers:
-            for key, now in container.items() if isinstance(container, dict) else ():
+        dicts = ((held, old) for _, held, old in self._containers if isinstance(held, dict))
+        for container, old in dicts:
+            for key, now in container.items():
                 if _is_count(now) and _is_count(old.get(key)) and now > old[key]:
                     container[key], found = now * 0 + to, True
         for _, tensor, old in self._tensors:
