@@ -126,7 +126,10 @@ TARGETS = {
             on_host=False,
             image_layout="bgr-planar",
             operators=_MYRIAD_OPERATORS,
-            lacks=_words("Resize:antialias Resize:cubic MaxPool:indices"),
+            lacks=_words("""
+                Conv:3-D ConvTranspose:1-D ConvTranspose:3-D MaxPool:indices Resize:antialias
+                Resize:cubic
+            """),
             smallest_guard=2.0**-14,
             row_elements=16384,
             memory_bytes=int(385.82 * 2**20),

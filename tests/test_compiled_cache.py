@@ -64,3 +64,13 @@ def test_a_read_only_cache_changes_no_answer(tiny_bundle, target, cached, state,
     finally:
         subprocess.run(["chmod", "-R", "u+w", tmp_path], check=True)
     assert cached.exists() == (state != "empty")
+
+
+@pytest.mark.parametrize("odd", ["bundle", "cache"])
+def test_a_folder_whose_name_is_not_utf_8(target, odd, tmp_path, monkeypatch):
+    folders = {name: tmp_path / name for name in ("bundle", "cache")}
+    folders[odd] = tmp_path / os.fsdecode(b"caf\xe9")
+    monkeypatch.setenv("EDGEYARD_CACHE", str(folders["cache"]))
+    bundle = tiny.bundle(folders["bundle"], target)
+    for _ in ("compiled", "cached"):
+        check_answer(bundle)

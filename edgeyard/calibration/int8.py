@@ -22,6 +22,7 @@ from edgeyard.passes.channels_last import mix_channels_last, shift_before_reorde
 from edgeyard.passes.contract import Journal
 from edgeyard.passes.nodes import dims, is_constant, kind, module_of, operand, operands
 from edgeyard.targets import Int8Rules
+from edgeyard.tasks.metrics.agreement import Rules
 
 _FUSED = frozenset({*LAYER_KINDS, "Add", "Clip", "MaxPool", "Relu"})
 
@@ -42,9 +43,12 @@ class Grid:
 class Quantiser:
     """Calibrates once. Then any choice of layers can be converted without seeing samples again."""
 
-    def __init__(self, model: ir.Model, rules: Int8Rules, feeds: Feeds) -> None:
+    def __init__(
+        self, model: ir.Model, rules: Int8Rules, feeds: Feeds, output_rules: Rules | None = None
+    ) -> None:
         # Equalised, and still exact.
         self.model, self._rules, self._feeds = model.clone(), rules, feeds
+        self._output_rules = output_rules
         for step in (shift_before_reordering, mix_channels_last) if rules.channels_last else ():
             Journal(self.model).apply(step)
         self.layers = layers = find_layers(self.model.graph)
@@ -86,7 +90,8 @@ class Quantiser:
         """What each layer's own rounding does to the outputs."""
         reads = quantised_reads(self.layers, self._rules)
         roundings = [Rounding(value, self.grids[value.name or ""].steps()) for value in reads]
-        errors = dict(zip(reads, errors_of(self.model, roundings, self._feeds), strict=True))
+        measured = errors_of(self.model, roundings, self._feeds, self._output_rules)
+        errors = dict(zip(reads, measured, strict=True))
         suspects = []
         for layer in self.layers:
             activations = sum(errors[v] for v in quantised_reads([layer], self._rules))

@@ -16,6 +16,8 @@ def checked_folder(settings: Settings, *key: object) -> Iterator[Path | None]:
     """
     cpu = cpu_info("flags", "Features")
     folder = storage.recent_dir("compiled", cpu, *key) if settings.cache else None
+    if folder and storage.printable(str(folder)) != str(folder):
+        folder = None  # the runtimes write only to names in UTF-8
     try:
         intact = _delete_damaged(folder) if folder else set()
     except OSError:

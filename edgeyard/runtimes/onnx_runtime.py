@@ -50,6 +50,8 @@ class Session(Backend):
             options.optimized_model_filepath = str(save_to)
         if profile_to:
             options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
+        if isinstance(graph, Path) and storage.printable(str(graph)) != str(graph):
+            graph = graph.read_bytes()  # it takes only names in UTF-8
         try:
             self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:  # its exceptions share no base
