@@ -155,3 +155,17 @@ def test_a_quantised_detectors_scores_survive_beside_its_boxes(tmp_path, style):
     image = (frame.transpose(0, 3, 1, 2) / 255).astype(np.float32)
     expected = only(evaluate(detector().SerializeToString(), {"x0": image}))
     assert actual[:, 4:] == pytest.approx(expected[:, 4:], abs=0.03)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantised_embedding_becomes_floats(tmp_path, per_channel):
+    g = Graph(opset=17)
+    tokens = g.Gather(g.normal(16, 8), g.ArgMax(g.input(1, 3, 16, 16), axis=1, keepdims=0))
+    queries, keys = (g.MatMul(tokens, g.normal(8, 8)) for _ in range(2))
+    onnx.save(model := g.model(g.Mul(queries, keys)), tmp_path / "float.onnx")
+    path = tmp_path / "q.onnx"
+    quantization.quantize_dynamic(tmp_path / "float.onnx", path, per_channel=per_channel)
+    bundle = edgeyard.export(path, out=tmp_path / "b")
+    expected = only(evaluate(model.SerializeToString(), UNSEEN))
+    assert relative_error(only(run(bundle, **UNSEEN)), expected) < 0.03
+    assert not any("Linear" in name or "Integer" in name for name in operators(bundle))
