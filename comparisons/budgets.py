@@ -1,7 +1,7 @@
 """What the default budget predicts for trained models, beside what they lose on unseen frames.
 
-`python -m comparisons.budgets [MODEL...] [TARGET or PRECISION...]`. Under `python -m tests.without_vnni` it
-shows a CPU that has only AVX2.
+`python -m comparisons.budgets [MODEL...] [TARGET or PRECISION...]`.
+Under `python -m tests.without_vnni` it shows a CPU that has only AVX2.
 """
 
 import sys

@@ -102,6 +102,7 @@ class _Run:
                 wish.budget,
                 scratch,
                 _excuse_for_labels(wish, base),
+                needs_objects=not base.manifest.model.untrained,
             )
             self._doubt = examiner.shortfall() or ""
         self._measured = not self._doubt and not wish.budget.lifted
@@ -166,7 +167,7 @@ class _Run:
             forms += leaner_forms(self._model, feeds, samples)
         for model, names in forms:
             log.info("Calibrating %s on %d samples", ", ".join(["int8", *names]), samples)
-            quantiser = Quantiser(model, target.int8, feeds)
+            quantiser = Quantiser(model, target.int8, feeds, self._cases[0].rules)
             yield from (Int8(quantiser, target, feeds, kind, names) for kind in floats)
 
     def with_quick_resizing(self, verdict: Verdict) -> Verdict:

@@ -17,7 +17,8 @@ class Classification(FrameTask):
     def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         scores = outputs["logits"][0]
         if len(scores) == 1 and len(self.spec.classes) == 2:  # it is the second class's score
-            scores = np.concatenate([1 - scores if self.spec.sigmoid else 0 * scores, scores])
+            pair = (1 - scores, scores) if self.spec.sigmoid else (-scores / 2, scores / 2)
+            scores = np.concatenate(pair)
         return {"logits": scores}
 
     def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None:

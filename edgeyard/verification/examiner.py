@@ -46,6 +46,7 @@ class Examiner:
     """Scores graphs on the held-out samples. FP32's outputs wait in `scratch`, not in memory.
 
     Labels that FP32 plainly fails are an error, unless `excuse` gives a reason to expect that.
+    Without `needs_objects`, as for an untrained model, enough frames are evidence enough.
     """
 
     def __init__(
@@ -56,7 +57,9 @@ class Examiner:
         budget: Budget,
         scratch: Path,
         excuse: str | None = None,
+        needs_objects: bool = True,
     ) -> None:
+        self._needs_objects = needs_objects
         self._task, self._part, self._budget, self._scratch = task, part, budget, scratch
         self._labelled, self._labels_ignored, self._tried = part.samples.labelled, None, 0
         for number, sample in enumerate(part.read()):
@@ -106,12 +109,13 @@ class Examiner:
     def shortfall(self) -> str | None:
         """Why these samples are too few to show a loss as small as the budget."""
         found = self._reference
-        if found.frames >= found.fewest_frames and len(found.seen) >= found.fewest_objects:
+        objects = found.fewest_objects * self._needs_objects
+        if found.frames >= found.fewest_frames and len(found.seen) >= objects:
             return None
         had, needed = f"{found.frames} samples", f"{found.fewest_frames} samples"
-        if found.fewest_objects:
+        if objects:
             had += f" with {len(found.seen)} objects"
-            needed += f" with {found.fewest_objects} objects"
+            needed += f" with {objects} objects"
         return f"it could be tested on only {had}, and that takes {needed}"
 
     def examine(self, model: Model) -> Accuracy:
