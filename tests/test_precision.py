@@ -14,6 +14,7 @@ from torch import nn
 
 import edgeyard
 from edgeyard import InconclusiveError, InputError, VerificationError
+from edgeyard.exporters.candidates import Candidate
 from edgeyard.runtimes.open_vino import OpenVino, has_bf16
 from tests.graphs import Graph
 from tests.support import Lambda, RepBlock, normal, operators, relative_error, run
@@ -89,6 +90,36 @@ def test_a_runtimes_own_fault_is_caught_with_the_budget_lifted(tmp_path, monkeyp
     monkeypatch.setattr(OpenVino, "infer", lambda *x: {k: y / 2 for k, y in infer(*x).items()})
     with pytest.raises(VerificationError, match="differently from the emulator"):
         edgeyard.export(model, out=tmp_path / "b", max_drop="none", cache=False, **settings)
+
+
+def test_auto_passes_over_a_graph_that_the_runtime_computes_wrongly(tmp_path, monkeypatch):
+    def wrong_if_reduced(self, feeds):
+        gain = 1 if self.reducer.precision == "fp32" else 0.5
+        return {name: gain * y for name, y in self.backend.infer(feeds).items()}
+
+    monkeypatch.setattr(Candidate, "infer", wrong_if_reduced)
+    monkeypatch.setattr(Candidate, "price", property(lambda self: self.estimated_cost))
+    settings = {"precision": "auto", "data": samples(tmp_path / "data")}
+    *failed, last = edgeyard.export(
+        chain(tmp_path), out=tmp_path / "b", **settings
+    ).manifest.attempts
+    assert last.precision == "fp32" and last.outcome == "holds"
+    assert failed and all("differently from the emulator" in each.outcome for each in failed)
+
+
+def test_a_repair_keeps_no_more_layers_than_it_needs(tmp_path):
+    g = Graph()
+    x = g.input(*SHAPE)
+    for _ in range(12):  # alike, so that the first repair takes half of them
+        x = g.Conv(x, np.linalg.qr(g.normal(4, 4))[0][..., None, None])
+        x = g.LeakyRelu(x, alpha=0.9)
+    settings = {"target": "openvino", "precision": "int8", "data": samples(tmp_path / "data")}
+    model, out = saved(tmp_path, g, x), tmp_path / "b"
+    whole = edgeyard.export(model, out=out, max_drop=50, **settings).manifest.verification.accuracy
+    limit = 95 * whole.intervals["error"][1]
+    attempts = edgeyard.export(model, out=out, max_drop=limit, **settings).manifest.attempts
+    assert attempts[1].outcome == "holds, but slower" and attempts[-1].outcome == "holds"
+    assert 0 < attempts[-1].kept < attempts[1].kept
 
 
 def test_tensorrts_rules_and_its_calibration_cache(tmp_path):

@@ -34,6 +34,8 @@ class Verdict:
     accuracy: Accuracy | None = None
     problem: str | None = None
     mismatch: Mismatch | None = None
+    # The runtime computes this graph wrongly, which keeping more layers would only hide.
+    fault: VerificationError | None = None
 
 
 class OverBudget(Exception):
@@ -57,7 +59,7 @@ class Search:
     attempts: list[Attempt] = field(default_factory=list)
 
     def fastest(self, reducers: Sequence[Reducer]) -> Verdict:
-        """Test the fastest that is left. If it fails, its next repair takes its place in line."""
+        """Test from the fastest on. Retry one that fails with more layers in a higher precision."""
         racing = len(reducers) > 1
         waiting = [first for each in reducers if (first := self._first(each, racing))]
         repairs = {first.reducer: self._repairs(first) for first in waiting}
@@ -72,10 +74,12 @@ class Search:
             verdict = self._test(candidate := waiting.pop(0))
             if not verdict.problem:
                 break
+            if verdict.fault and not waiting:
+                raise verdict.fault
             self.record(candidate, verdict.problem, verdict.accuracy)
             failures.setdefault(candidate.reducer, verdict)
             failed[candidate.reducer] = candidate
-            if repaired := next(repairs[candidate.reducer], None):
+            if not verdict.fault and (repaired := next(repairs[candidate.reducer], None)):
                 waiting.append(repaired)
                 if racing:
                     self._time_beside(repaired, candidate)
@@ -121,6 +125,8 @@ class Search:
             check = candidate.verify(self.cases, limit)
         except Mismatch as mismatch:
             return Verdict(candidate, problem=mismatch.problem, mismatch=mismatch)
+        except VerificationError as fault:
+            return Verdict(candidate, problem=f"failed: {fault}", fault=fault)
         if exact or not self.examiner:
             return Verdict(candidate, check)
         return Verdict(candidate, check, *self.examine(candidate.infer))

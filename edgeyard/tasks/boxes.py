@@ -35,7 +35,7 @@ class BoxTask(FrameTask):
         return self._answer(outputs, np.shape(inputs["image"]), least)
 
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
-        truth = self.finish(outputs, inputs)
+        truth: dict[str, Any] = self.finish(outputs, inputs)
         truth.setdefault("classes", np.zeros(len(truth["scores"]), int))
         if weighed:
             truth["ignored"] = truth["scores"] < clear_of(self.spec.min_score)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from edgeyard.errors import InputError, some
 from edgeyard.manifest import Accuracy, LabelledScore
@@ -45,7 +46,7 @@ class Budget:
         """Whether any graph would hold it."""
         return self.lifted and self.lost is None
 
-    def limits(self, headline: str) -> dict[str, float | None]:
+    def limits(self, headline: str) -> dict[str, Any]:
         """`max_drop` and `max_lost` for a task with that main score. None is no limit."""
         drop = DEFAULT_ERROR if headline == "error" else DEFAULT_DROP
         defaults = {"max_drop": drop, "max_lost": DEFAULT_LOST}
