@@ -24,7 +24,8 @@ from comparisons.real_models import real_models
 from edgeyard import targets
 from edgeyard.exporters.rewriting import Rewriting
 from edgeyard.runtimes import emulator, onnx_runtime, open_vino
-from edgeyard.runtimes.backend import Settings, probe_problem
+from edgeyard.runtimes.backend import Settings
+from edgeyard.runtimes.probe import probe_problem
 
 HARMFUL = 2
 DEPTHS = (0.05, 0.5, 0.99)

@@ -93,10 +93,11 @@ class Bundle:
             )
 
 
-def write_probe(folder: Path, inputs: Tensors, outputs: Tensors) -> None:
+def write_probe(folder: Path, inputs: Tensors, outputs: Tensors, runs: int = 1) -> None:
+    """`outputs` are the mean of `runs` dithered runs."""
     arrays: dict[str, Any] = {f"input/{name}": array for name, array in inputs.items()}
     arrays |= {f"output/{name}": array for name, array in outputs.items()}
-    np.savez(folder / PROBE, **arrays)
+    np.savez(folder / PROBE, runs=runs, **arrays)
 
 
 def seal(folder: Path, manifest: Manifest) -> Bundle:

@@ -10,8 +10,8 @@ import edgeyard
 from edgeyard.manifest import OutputPart, OutputRule
 from edgeyard.passes import folding
 from edgeyard.passes.contract import node_pass
-from edgeyard.runtimes.backend import probe_problem
 from edgeyard.runtimes.open_vino import OpenVino
+from edgeyard.runtimes.probe import probe_problem
 from edgeyard.tasks.metrics import agreement
 from tests.graphs import Graph
 from tests.support import TARGETS, Lambda, normal, shared_data, with_recipe_weights

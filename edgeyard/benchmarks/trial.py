@@ -12,7 +12,7 @@ from edgeyard.benchmarks.results import STAGES, STATIC, Device, Latency, Result
 from edgeyard.benchmarks.sustained import Load
 from edgeyard.bundle import GRAPH
 from edgeyard.errors import PrerequisiteError, VerificationError
-from edgeyard.runtimes.backend import probe_problem
+from edgeyard.runtimes.probe import probe_problem
 from edgeyard.runtimes.runner import Runner
 
 log = logging.getLogger("edgeyard")

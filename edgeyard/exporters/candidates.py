@@ -19,6 +19,7 @@ from edgeyard.errors import PrerequisiteError, VerificationError
 from edgeyard.exporters.staging import save_graph, with_stored_probe
 from edgeyard.manifest import Check
 from edgeyard.passes import cost
+from edgeyard.runtimes import emulator
 from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.runner import open_backend
 from edgeyard.tasks.metrics.agreement import LIMITS
@@ -28,6 +29,8 @@ from edgeyard.verification.tolerances import LEAST_TOLERANCE, against_emulator
 log = logging.getLogger("edgeyard")
 # What a MAC costs beside one in FP32, for a target that is not at hand.
 _RELATIVE_COST = {"fp32": 1, "fp16": 0.5, "bf16": 0.5, "int8": 0.25}
+# The MACs to spend on the runs that an INT8 probe is averaged over, and bounds on their number.
+_DITHERING_EFFORT, _FEWEST_RUNS, _MOST_RUNS = 2e10, 3, 8
 _TIMING_S, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.7, 7, 200
 
 
@@ -78,37 +81,46 @@ class Candidate:
         return self.milliseconds or self.estimated_cost
 
     def verify(self, cases: Sequence[Case], limit: float | None) -> Check:
-        """Compare with the emulator, to detect a runtime's bugs, and then with the source."""
+        """Compare with the source model. Raises `Mismatch` past the limit."""
         on_host, by = self.reducer.target.on_host, self.backend.description
-        if on_host and self.reducer.precision != "fp32":
-            try:
-                compare(self.infer, self._emulated(cases, limit), None, "executed", by)
-            except Mismatch as mismatch:
-                raise VerificationError(
-                    f"{by} computes the {self.reducer.label} graph differently from the emulator: "
-                    f"on {mismatch.case.name}, {mismatch.problem}, which is more than rounding "
-                    "explains. Try another --target or --precision."
-                ) from None
+        # Before any layer is kept, since keeping layers could hide a runtime's bug.
+        if on_host and self.reducer.precision != "fp32" and not self.kept:
+            self._emulated(cases, limit)
         return compare(self.infer, cases, limit, "executed" if on_host else "emulated", by)
 
     def _emulated(self, cases: Sequence[Case], limit: float | None) -> list[Case]:
-        """The cases with the emulator's outputs for this graph as those expected."""
-        if self._held is None:
-            own = limit and limit != LIMITS[self.reducer.precision]  # from --tolerance
-            floor = limit if limit and own else LEAST_TOLERANCE
-            with closing(open_backend(self.bundle, Settings(), emulate=True)) as emulator:
-                self._held = against_emulator(emulator.infer, cases, floor)
+        """The cases with the emulator's outputs as expected. The runtime must match them."""
+        if self._held is not None:
+            return self._held
+        precision, runs = self.reducer.precision, 1
+        floor = limit if limit and limit != LIMITS[precision] else LEAST_TOLERANCE  # --tolerance
+        emulated, twin = emulator.open_backend(self.bundle, Settings()), None
+        if precision == "int8":
+            twin = emulator.open_backend(self.bundle, Settings(), jittered=True).infer
+            macs = sum(layer.macs for layer in self.bundle.manifest.layers)
+            runs = int(np.clip(_DITHERING_EFFORT / (macs + 1), _FEWEST_RUNS, _MOST_RUNS))
+        self._held = against_emulator(emulated.infer, twin, cases, floor, runs)
+        try:
+            if self.reducer.target.on_host:
+                compare(self.infer, self._held, None, "executed", self.backend.description)
+        except Mismatch as mismatch:
+            raise VerificationError(
+                f"{self.backend.description} computes the {self.reducer.label} graph differently "
+                f"from the emulator: on {mismatch.case.name}, {mismatch.problem}, which is more "
+                "than rounding explains. Try another --target or --precision."
+            ) from None
         return self._held
 
     def set_probe(self, check: Check, cases: Sequence[Case]) -> Sequence[Case]:
         """Fix what later engines must match, and return the cases with those outputs.
 
-        With no limit on the tensors, that is the emulator's result and not the source's.
+        That is the emulator's result, or the source's where a limit holds a float graph to it.
         """
         if self.reducer.precision != "fp32":
             held = self._emulated(cases, check.limit)
-            pairs = zip(held, cases, strict=True)
-            cases = [replace(x, expected=y.expected) for x, y in pairs] if check.limit else held
+            if check.limit and self.reducer.precision != "int8":
+                held = [replace(x, expected=y.expected) for x, y in zip(held, cases, strict=True)]
+            cases = held
         inputs, limit = self.bundle.probe(whole_model=True)[0], check.limit or LEAST_TOLERANCE
         self.bundle = with_stored_probe(self.bundle, cases[0], inputs, limit)
         return cases

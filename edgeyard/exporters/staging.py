@@ -50,7 +50,7 @@ def with_stored_probe(bundle: Bundle, probe: Case, model_inputs: Tensors, limit:
     """Write what every later engine must match. `limit` is for parts with no tolerance yet."""
     manifest = bundle.manifest
     probe, _ = excluding_dead(probe, limit, manifest.precision)
-    write_probe(bundle.path, {**model_inputs, **probe.feeds}, probe.expected)
+    write_probe(bundle.path, {**model_inputs, **probe.feeds}, probe.expected, probe.runs)
     changes = {
         "outputs": tuple(
             x.model_copy(update={"rule": probe.rules[x.name]}) for x in manifest.outputs

@@ -10,9 +10,8 @@ from typing import Literal
 
 import numpy as np
 
-from edgeyard.bundle import Bundle, Tensors
+from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError
-from edgeyard.tasks.metrics import agreement
 
 Processor = Literal["cpu", "gpu", "camera"]
 
@@ -77,13 +76,6 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free what the garbage collector cannot."""
-
-
-def probe_problem(backend: Backend, bundle: Bundle) -> str | None:
-    """How the back end's outputs on the bundle's probe are wrong, if they are."""
-    (feeds, expected), manifest = bundle.probe(), bundle.manifest
-    rules = agreement.rules_of(manifest.outputs)
-    return agreement.disagreement(backend.infer(feeds), expected, manifest.tolerance, rules)
 
 
 def usable_cores() -> int:

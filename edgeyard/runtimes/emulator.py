@@ -6,6 +6,7 @@ speed, nor of rounding inside an operator.
 
 from collections.abc import Collection
 
+import numpy as np
 import onnx_ir as ir
 
 from edgeyard.bundle import GRAPH, Bundle
@@ -18,6 +19,7 @@ _EXACT = frozenset(
     {"Concat", "DepthToSpace", "Flatten", "Gather", "Identity", "MaxPool", "Relu", "Reshape"}
     | {"Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 )
+_JITTER = (1.005, 1.02)
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 
@@ -90,11 +92,24 @@ def session(model: ir.Model, threads: int | None = None) -> Session:
     return emulator
 
 
-def open_backend(bundle: Bundle, settings: Settings) -> Backend:
+def open_backend(bundle: Bundle, settings: Settings, jittered: bool = False) -> Backend:
+    """If `jittered`, its INT8 activations round differently, as another right runtime's may."""
     model = ir.load(bundle.file(GRAPH))
     if bundle.manifest.floats == "bf16":  # which the runtime applies, so the graph does not show it
         _round_to_bf16(model.graph, bundle.manifest.fp32_nodes)
+    if jittered:
+        _jitter_scales(model.graph)
     return session(model, settings.threads)
+
+
+def _jitter_scales(graph: ir.Graph) -> None:
+    """Widen each activation's scale a little, which moves the thresholds of its rounding."""
+    random = np.random.RandomState(0)
+    for scale in dict.fromkeys(x.inputs[1] for x in graph if x.op_type == "QuantizeLinear"):
+        if scale is not None and scale.const_value is not None:
+            array = scale.const_value.numpy()
+            wider = np.asarray(array * random.uniform(*_JITTER), array.dtype)
+            scale.const_value = ir.tensor(wider, name=scale.name)
 
 
 def _round_to_bf16(graph: ir.Graph, in_fp32: Collection[str]) -> None:

@@ -13,9 +13,10 @@ import numpy as np
 from edgeyard import targets
 from edgeyard.bundle import BLOB, Bundle, Tensors
 from edgeyard.errors import InputError, PrerequisiteError, VerificationError, gist
-from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings, probe_problem
+from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings
 from edgeyard.runtimes.device_error import DeviceError
 from edgeyard.runtimes.oak_camera import add_camera
+from edgeyard.runtimes.probe import probe_problem
 
 ANSWER_TIMEOUT_S, RESTART_S = 20.0, 30.0
 # The camera's image processor keeps 3 of the 16.

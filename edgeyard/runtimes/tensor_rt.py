@@ -17,9 +17,10 @@ from edgeyard import storage
 from edgeyard.bundle import CALIBRATION_CACHE, DLA_GRAPH, GRAPH, Bundle, Tensors
 from edgeyard.errors import InputError, PrerequisiteError, VerificationError, gist
 from edgeyard.runtimes import cuda, engine_store
-from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings, probe_problem
+from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings
 from edgeyard.runtimes.engine_builder import Dla, build_engine, has_precision_flags, logger_for
 from edgeyard.runtimes.engine_lane import Lane, failure
+from edgeyard.runtimes.probe import probe_problem
 
 log = logging.getLogger("edgeyard")
 # In an engine for the DLA: its own subgraphs, and what only hands tensors to and from them.
@@ -84,10 +85,11 @@ class TensorRt(Backend):
         bundle, manifest, on_dla = self._bundle, self._bundle.manifest, self._dla is not None
         by_cache = on_dla and manifest.precision == "int8" and has_precision_flags(self._trt)
         sources = (DLA_GRAPH, CALIBRATION_CACHE) if by_cache else (GRAPH,)
+        rules = manifest.dla_rules if by_cache else None
         built_from = manifest.precision, manifest.fp32_nodes, *map(manifest.files.get, sources)
         key = storage.short_hash(self._built_for, *built_from) + "-dla" * on_dla
         for path, engine in engine_store.stored(bundle, key):
-            if self._activate(engine) and not probe_problem(self, bundle):
+            if self._activate(engine) and not probe_problem(self, bundle, rules):
                 return path
             self.close()
         if not may_build:
@@ -107,7 +109,7 @@ class TensorRt(Backend):
         )
         if not self._activate(engine):
             raise failure(self._trt, "load the engine that it built")
-        if problem := probe_problem(self, bundle):
+        if problem := probe_problem(self, bundle, rules):
             advice = "Leave out --dla." if on_dla else "Export again with a wider --precision."
             raise VerificationError(
                 f"The engine from {self.description} is wrong on the bundle's probe, and was not "

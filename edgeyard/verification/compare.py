@@ -10,6 +10,7 @@ import numpy as np
 from edgeyard.bundle import Tensors
 from edgeyard.errors import VerificationError
 from edgeyard.manifest import Check
+from edgeyard.runtimes.probe import dithered, mean_of
 from edgeyard.tasks.metrics import agreement
 
 Evaluate = Callable[[Tensors], Tensors]
@@ -27,6 +28,8 @@ class Case:
     floor: float = 0
     # The same sample as the source takes it, where that is to be run again.
     source_feeds: Tensors = field(default_factory=dict)
+    # How many dithered runs `expected` is the mean of.
+    runs: int = 1
     # For the probe: more generated samples, which show how much its errors can vary.
     similar: tuple["Case", ...] = ()
 
@@ -59,7 +62,7 @@ def compare(
     """The largest error of each output over the cases. Raises if past the limit, or not finite."""
     worst: dict[str, float] = {}
     for case in cases:
-        actual = evaluate(case.feeds)
+        actual = mean_of([*map(evaluate, dithered(case.feeds, case.runs))])
         allowed = max(limit or sys.float_info.max, case.floor)
         if problem := agreement.disagreement(actual, case.expected, allowed, case.rules):
             raise Mismatch(problem, case, by)

@@ -7,50 +7,77 @@ from dataclasses import replace
 import numpy as np
 
 from edgeyard.manifest import OutputPart, OutputRule
-from edgeyard.tasks.metrics.agreement import LIMITS, part_errors, part_name, select
+from edgeyard.runtimes.probe import dithered, mean_of
+from edgeyard.tasks.metrics.agreement import LIMITS, centred, part_errors, part_name, select
 from edgeyard.verification.compare import Case, Evaluate
 
 PartErrors = Mapping[str, np.ndarray]
 # A device rounds inside operators too, which the emulator does not show.
 LEAST_TOLERANCE = LIMITS["fp16"]
-# Two runtimes that round differently are up to √2 times as far apart as each is from FP32.
-_MARGIN = 1.5
+# Over the rounding that was measured: on the probe, and on the user's samples, which vary more.
+_MARGIN, _USERS_MARGIN = 2, 3
 # The share of a dead output's error that a tolerance may reach.
 _DEAD_SHARE = 0.6
 # Below this, a right runtime's scores cannot be told from zero.
 _RESOLUTION = {"fp32": 1e-6, "reduced": 1e-3}
 
 
-def against_emulator(emulate: Evaluate, cases: Sequence[Case], floor: float) -> list[Case]:
+def against_emulator(
+    emulate: Evaluate, twin: Evaluate | None, cases: Sequence[Case], floor: float, runs: int = 1
+) -> list[Case]:
     """The cases with the emulator's outputs as those expected, and what rounding may add to them.
 
-    One sample shows little of that, so the probe is pooled with its like, and the user's together.
+    `twin` is the same graph rounding differently, or None to measure from the source's outputs.
+    The probe is run `runs` times, where its outputs can be averaged.
     """
     probe, *users = cases
-    held = []
-    for group, count in (([probe, *probe.similar], 1), (users, len(users))):
-        outputs = [emulate(case.feeds) for case in group]
-        errors = [
-            part_errors(y, x.expected, probe.rules) for y, x in zip(outputs, group, strict=True)
-        ]
-        for case, emulated, own in zip(group[:count], outputs, errors, strict=False):
-            noise = {name: np.fmax(own[name], _pooled([x[name] for x in errors])) for name in own}
-            held.append(replace(allowing(case, noise, floor), expected=emulated))
+    rules = probe.rules
+    if twin is None:
+        samples = [probe, *probe.similar]
+        emulated, others = [emulate(x.feeds) for x in samples], [x.expected for x in samples]
+        runs = 1
+    else:
+        feeds = list(dithered(probe.feeds, runs if _can_be_averaged(probe) else 1))
+        emulated, others, runs = [*map(emulate, feeds)], [*map(twin, feeds)], len(feeds)
+    expected = mean_of(emulated[:runs])
+    each = [part_errors(x, y, rules) for x, y in zip(others, emulated, strict=True)]
+    own = part_errors(mean_of(others[:runs]), expected, rules)
+    noise = {n: np.fmax(own[n], _pooled([x[n] for x in each]) / math.sqrt(runs)) for n in own}
+    held = [replace(allowing(probe, noise, floor), expected=expected, runs=runs)]
+    outputs = [emulate(case.feeds) for case in users]
+    for case, y in zip(users, outputs, strict=True):
+        each.append(part_errors(twin(case.feeds) if twin else case.expected, y, rules))
+    worst = {name: np.nan_to_num([x[name] for x in each], posinf=0).max(0) for name in own}
+    for case, y in zip(users, outputs, strict=True):
+        held.append(replace(allowing(case, worst, floor, _USERS_MARGIN), expected=y))
     return held
 
 
-def allowing(case: Case, noise: PartErrors, floor: float) -> Case:
+def _can_be_averaged(case: Case) -> bool:
+    floats = all(array.dtype.kind == "f" for array in case.expected.values())
+    rules = case.rules.values()
+    return floats and not any(x.ordered_by or part.whole for x in rules for part in x.parts)
+
+
+def allowing(case: Case, noise: PartErrors, floor: float, margin: float = _MARGIN) -> Case:
     """The case with a tolerance for each part: the error of its rounding, with a margin."""
     rules = dict(case.rules)
     for name, rule in case.rules.items():
         parts = []
         for part, error in zip(rule.parts, noise[name], strict=True):
             # The error of a few values varies more from run to run.
-            values = max(1, select(case.expected[name], rule, part).size)
-            margin = _MARGIN * (1 + 2 / math.sqrt(values))
-            parts.append(_with_tolerance(part, max(floor, margin * min(error, 1e6))))
+            spread = 1 + 1.5 / math.sqrt(_values_that_count(case.expected[name], rule, part))
+            parts.append(_with_tolerance(part, max(floor, margin * spread * min(error, 1e6))))
         rules[name] = rule.model_copy(update={"parts": tuple(parts)})
     return replace(case, rules=rules)
+
+
+def _values_that_count(array: np.ndarray, rule: OutputRule, part: OutputPart) -> float:
+    """A few high scores among many near zero are a few values, and a large offset is one."""
+    if not part.centred and any(x.centred and x.channels == part.channels for x in rule.parts):
+        return 1
+    squares = np.square(centred(select(array, rule, part), part))
+    return max(1, squares.sum() ** 2 / (np.square(squares).sum() or 1))
 
 
 def excluding_dead(probe: Case, limit: float, precision: str) -> tuple[Case, list[str]]:

@@ -1,0 +1,48 @@
+"""Checking a back end against a bundle's probe."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from edgeyard.bundle import PROBE, Bundle, Tensors
+from edgeyard.runtimes.backend import Backend
+from edgeyard.tasks.metrics import agreement
+
+# Bytes that reach no higher than this are a mask or ids, and not pixels.
+_LARGEST_LABEL = 16
+
+
+def dithered(feeds: Tensors, runs: int) -> Iterator[Tensors]:
+    """The inputs, and then copies with a little noise, so that each run rounds differently.
+
+    In the mean of their outputs INT8's rounding cancels, and a fault stays.
+    """
+    yield feeds
+    for seed in range(1, runs):
+        random, changed = np.random.RandomState(seed), dict(feeds)
+        for name, x in sorted(feeds.items()):
+            noise = random.randint(-1, 2, x.shape)
+            if x.dtype.kind == "f":
+                changed[name] = np.asarray(x * (1 + noise / 128), x.dtype)
+            elif x.dtype == np.uint8 and x.max(initial=0) > _LARGEST_LABEL:
+                changed[name] = (x + noise).clip(0, 255).astype(np.uint8)
+        yield changed
+
+
+def mean_of(outputs: Sequence[Tensors]) -> Tensors:
+    """The mean of several runs' outputs. One run's keep their types."""
+    if len(outputs) == 1:
+        return outputs[0]
+    return {name: np.mean([y[name] for y in outputs], 0, np.float32) for name in outputs[0]}
+
+
+def probe_problem(
+    backend: Backend, bundle: Bundle, rules: agreement.Rules | None = None
+) -> str | None:
+    """How the back end's outputs on the bundle's probe are wrong, if they are."""
+    (feeds, expected), manifest = bundle.probe(), bundle.manifest
+    with np.load(bundle.file(PROBE)) as stored:
+        runs = int(stored.get("runs", 1))
+    actual = mean_of([*map(backend.infer, dithered(feeds, runs))])
+    rules = rules or agreement.rules_of(manifest.outputs)
+    return agreement.disagreement(actual, expected, manifest.tolerance, rules)
