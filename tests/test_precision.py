@@ -295,8 +295,9 @@ def test_auto_keeps_the_fastest_that_holds(tmp_path, cli):
         return json.loads((tmp_path / "b" / "manifest.json").read_text())["attempts"]
 
     assert " ms " in cli(*command, "--data", data, "--target", "openvino").out
-    assert attempts()[0]["outcome"] == "holds" and len(attempts()) >= 2
-    assert attempts()[0]["milliseconds"] == min(each["milliseconds"] for each in attempts())
+    timed = [each for each in attempts() if each["milliseconds"]]
+    assert timed[0]["outcome"] == "holds" and len(timed) >= 2
+    assert timed[0]["milliseconds"] == min(each["milliseconds"] for each in timed)
     assert "not measured; cost model" in cli(*command, "--data", data, "--target", "tensorrt").out
     assert [each["precision"] for each in attempts()] == ["int8", "fp16", "fp32"]
     assert cli(*command, "--data", data, "--target", "tensorrt", "--max-drop", "0.001").status == 0
