@@ -19,6 +19,7 @@ from edgeyard.exporters.search import Search
 from edgeyard.exporters.staging import save_graph
 from edgeyard.manifest import Attempt
 from edgeyard.runtimes import emulator
+from edgeyard.runtimes.probe import dithered, mean_of
 from edgeyard.tasks.metrics.agreement import disagreement, part_errors, rules_of
 from edgeyard.verification.compare import Case
 from edgeyard.verification.tolerances import allowing, excluding_dead
@@ -38,7 +39,7 @@ def offer_dla(candidate: Candidate, search: Search, probe: Case, folder: Path) -
     model, scales = reducer.without_nodes(candidate.kept)
     with closing(emulator.session(quantised_everywhere(model, scales))) as session:
         accuracy, problem = search.examine(session.infer) if search.examiner else (None, None)
-        outputs = session.infer(probe.feeds)
+        outputs = mean_of([*map(session.infer, dithered(probe.feeds, probe.runs))])
     noise = part_errors(outputs, probe.expected, rules := rules_of(manifest.outputs))
     widened = allowing(replace(probe, rules=rules), noise, manifest.tolerance)
     rules = dict(excluding_dead(widened, manifest.tolerance, "int8")[0].rules)
