@@ -14,6 +14,7 @@ from torch import nn
 
 import edgeyard
 from edgeyard import InconclusiveError, InputError, VerificationError
+from edgeyard.errors import CompileError
 from edgeyard.exporters.candidates import Candidate
 from edgeyard.runtimes.open_vino import OpenVino, has_bf16
 from tests.graphs import Graph
@@ -107,7 +108,7 @@ def test_auto_passes_over_a_graph_that_the_runtime_computes_wrongly(tmp_path, mo
     assert failed and all("differently from the emulator" in each.outcome for each in failed)
 
 
-def test_a_repair_keeps_no_more_layers_than_it_needs(tmp_path):
+def test_a_repair_keeps_no_more_layers_than_it_needs_and_the_runtime_takes(tmp_path, monkeypatch):
     g = Graph()
     x = g.input(*SHAPE)
     for _ in range(12):  # alike, so that the first repair takes half of them
@@ -120,6 +121,17 @@ def test_a_repair_keeps_no_more_layers_than_it_needs(tmp_path):
     attempts = edgeyard.export(model, out=out, max_drop=limit, **settings).manifest.attempts
     assert attempts[1].outcome == "holds, but slower" and attempts[-1].outcome == "holds"
     assert 0 < attempts[-1].kept < attempts[1].kept
+
+    def refusing(self, feeds):
+        if len(self.kept) == attempts[1].kept:
+            raise CompileError("not this mix")
+        return self.backend.infer(feeds)
+
+    monkeypatch.setattr(Candidate, "infer", refusing)
+    outcomes = edgeyard.export(
+        model, out=out, max_drop=limit, cache=False, **settings
+    ).manifest.attempts
+    assert (outcomes[1].outcome, outcomes[-1].outcome) == ("failed: not this mix", "holds")
 
 
 def test_tensorrts_rules_and_its_calibration_cache(tmp_path):

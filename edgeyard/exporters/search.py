@@ -1,7 +1,7 @@
 """Finding the fastest graph, among those on offer, that holds the budget."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -79,7 +79,7 @@ class Search:
             self.record(candidate, verdict.problem, verdict.accuracy)
             failures.setdefault(candidate.reducer, verdict)
             failed[candidate.reducer] = candidate
-            if not verdict.fault and (repaired := next(repairs[candidate.reducer], None)):
+            if not verdict.fault and (repaired := self._next(repairs[candidate.reducer])):
                 waiting.append(repaired)
                 if racing:
                     self._time_beside(repaired, candidate)
@@ -113,6 +113,18 @@ class Search:
             self.skip(reducer.label, f"failed: {error}")
             return None
         return candidate
+
+    def _next(self, candidates: Iterable[Candidate]) -> Candidate | None:
+        """The first that the runtime takes. It may refuse one mix of precisions and not another."""
+        for candidate in candidates:
+            try:
+                candidate.infer(self.cases[0].feeds)
+            except CompileError as error:
+                self.record(candidate, f"failed: {error}")
+                candidate.discard()
+            else:
+                return candidate
+        return None
 
     def _test(self, candidate: Candidate) -> Verdict:
         reducer = candidate.reducer
@@ -150,7 +162,9 @@ class Search:
             at_stake = failed.reduced.share - holding.reduced.share
             if count == len(failed.kept) or at_stake < _WORTH_BISECTING:
                 break
-            candidate = Candidate(self.base, holding.reducer, holding.kept[:count], self.scratch)
+            between = Candidate(self.base, holding.reducer, holding.kept[:count], self.scratch)
+            if not (candidate := self._next([between])):
+                break
             if racing:
                 self._time_beside(candidate, holding)
             if candidate.price >= holding.price:
