@@ -28,7 +28,8 @@ from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.probe import probe_problem
 
 HARMFUL = 2
-DEPTHS = (0.05, 0.5, 0.99)
+# The probe was tuned on faults at 0.05, 0.5 and 0.99 of the depth. These are others.
+DEPTHS = (0.15, 0.4, 0.8)
 SATURATION = "saturating kernel"
 
 
@@ -73,7 +74,7 @@ def other_runtimes(bundle):
 
 
 def trials(model, scratch):
-    data = {"precision": "int8", "data": model.seen, "max_drop": "none"}
+    data = {"precision": "int8", "data": model.seen}
     fp32 = model.export(scratch / "fp32", target="tensorrt", precision="fp32")
     bundles = {
         "FP32": fp32,
@@ -119,7 +120,7 @@ def trials(model, scratch):
         target = targets.TARGETS["onnxruntime"]
         rules = dataclasses.replace(target.int8, saturating_pairs=False)
         with mock.patch.dict(targets.TARGETS, onnxruntime=dataclasses.replace(target, int8=rules)):
-            bundle = model.export(scratch / "int8", **data)
+            bundle = model.export(scratch / "int8", max_drop="none", **data)
         engine = optimised(ir.load(bundle.file("model.onnx")), exact_int8=False)
         yield trial("INT8", SATURATION, cost(engine), probe_problem(engine, bundle), engine)
 

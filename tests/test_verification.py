@@ -64,7 +64,7 @@ def test_a_crashing_pass_is_named_with_those_before_it(monkeypatch, tmp_path):
 
 def test_a_model_that_keeps_state_is_blamed_itself(tmp_path):
     calls = iter(range(1, 99))
-    with pytest.raises(edgeyard.VerificationError, match="as captured"):
+    with pytest.raises(edgeyard.VerificationError, match=r"keeps state between calls.*closure"):
         edgeyard.export(Lambda(lambda m, x: x * next(calls)), X, out=tmp_path / "b")
 
 

@@ -30,7 +30,7 @@ log = logging.getLogger("edgeyard")
 # What a MAC costs beside one in FP32, for a target that is not at hand.
 _RELATIVE_COST = {"fp32": 1, "fp16": 0.5, "bf16": 0.5, "int8": 0.25}
 # The MACs to spend on the runs that an INT8 probe is averaged over, and bounds on their number.
-_DITHERING_EFFORT, _FEWEST_RUNS, _MOST_RUNS = 2e10, 3, 8
+_DITHERING_EFFORT, _FEWEST_RUNS, _MOST_RUNS = 1e10, 3, 32
 _TIMING_S, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.7, 7, 200
 
 

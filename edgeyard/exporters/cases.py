@@ -22,6 +22,7 @@ PROBE_NAME = "the generated probe"
 # The MACs to spend on further generated samples, and on making the probe's scores rise.
 _DRAWING_EFFORT, _MOST_DRAWS = 1e10, 6
 _CLIMBING_EFFORT, _FEWEST_STEPS, _MOST_STEPS = 6e10, 16, 400
+_NOISIEST_SOURCE = 0.2
 
 
 def users_cases(source: Source, data: Path | None, extras: Extras, most: int) -> list[Case]:
@@ -80,9 +81,10 @@ def _at_own_precision(source: Source, cases: Sequence[Case]) -> list[Case]:
     rules = cases[0].rules
     errors = [part_errors(source.unrounded(x.source_feeds), x.expected, rules) for x in samples]
     noise = {name: np.max([each[name] for each in errors], 0) for name in rules}
+    noise = {name: errors.clip(max=_NOISIEST_SOURCE) for name, errors in noise.items()}
     if source.keeps_int8:
         return [allowing(case, noise, floor) for case in cases]
-    floor = max(floor, min(0.5, 2 * max(each.max() for each in noise.values())))
+    floor = max(floor, 2 * max(each.max() for each in noise.values()))
     return [replace(case, floor=floor) for case in cases]
 
 

@@ -9,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -49,7 +50,7 @@ def output_rules(
     for value in graph.outputs:
         arrays = [sample[value.name or ""] for sample in samples]
         ordered_by, row_axis = orders.get(value, (None, 0))
-        axis, parts = 0, (OutputPart(),)
+        axis, parts = 0, OutputRule().parts
         if arrays[0].dtype.kind == "f":
             axes = [n for n, size in enumerate(dims(value)) if size and size > 1 and not logits]
             axes = [n for n in axes if not ordered_by or n > row_axis]
@@ -145,14 +146,15 @@ def _trace(value: ir.Value, depth: int, trace: Callable[..., np.ndarray]) -> np.
 
 def _picked(node: ir.Node, plane: np.ndarray) -> list[np.ndarray]:
     """The node's results for this input. Indices that depend on the data are taken as zero."""
-    feeds = {}
+    feeds: dict[Any, Any] = {}
     for x in operands(node)[1:]:
         given = constant(x)
         feeds[x.name] = np.zeros([n or 1 for n in dims(x)], np.int64) if given is None else given
     if kind(node) == "GatherElements":  # the reference takes at most 32 along its axis
-        return [np.take_along_axis(plane, *feeds.values(), attribute(node, "axis", 0))]
-    evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=dict(node.graph.opset_imports))  # type: ignore[union-attr]
-    return evaluator.run(None, feeds | {operand(node, 0).name: plane})  # type: ignore[return-value,arg-type]
+        return [np.take_along_axis(plane, feeds.popitem()[1], attribute(node, "axis", 0))]
+    assert node.graph is not None
+    evaluator: Any = ReferenceEvaluator(ir.to_proto(node), opsets=dict(node.graph.opset_imports))
+    return evaluator.run(None, feeds | {operand(node, 0).name: plane})
 
 
 def _bound(node: ir.Node, given: Sequence[np.ndarray]) -> np.ndarray | float:
@@ -178,7 +180,7 @@ def _best_division(
     """Along the axis where the parts differ most."""
     values = np.concatenate([array.ravel() for array in arrays]).astype(np.float64)
     scale = math.sqrt(np.square(values).mean()) if values.size else 0
-    divisions = [(0, (_part((), scale, traced[..., 1]),))]
+    divisions: list[tuple[int, tuple[OutputPart, ...]]] = [(0, (_part((), scale, traced[..., 1]),))]
     for axis in axes:
         parts = _parts_along(arrays, traced, axis)
         few = len(parts) <= _MOST_PARTS and sum(len(x.channels) for x in parts) <= _MOST_RANGES

@@ -64,7 +64,8 @@ class TensorGenerator:
             self._ranges[name] = low, high
 
     def draw(self, random: np.random.RandomState) -> Sample:
-        images, others = {}, {}
+        images: dict[str, np.ndarray] = {}
+        others: dict[str, np.ndarray] = {}
         for name, example in self._examples.items():
             low, high = self._ranges[name]
             if (axis := _channel_axis(example)) is not None:

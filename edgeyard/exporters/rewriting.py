@@ -118,8 +118,8 @@ def blame(captured: ir.Model, recipe: Recipe, case: Case, limit: float) -> str:
     except _Diverged as diverged:
         if str(diverged) == first:
             return (
-                "The graph differs from the model as captured, before any fold. Is the model "
-                "random, or does it keep state between calls?"
+                "The graph differs from the model as captured, before any fold. If the model "
+                "magnifies rounding, raise --tolerance; otherwise please report this."
             )
         return (
             f"It first diverged in the pass '{diverged}'. If the model subtracts nearly equal "

@@ -13,19 +13,20 @@ _LARGEST_LABEL = 16
 
 
 def dithered(feeds: Tensors, runs: int) -> Iterator[Tensors]:
-    """The inputs, and then copies with a little noise, so that each run rounds differently.
+    """The inputs, and then copies with a little gain and noise, so that each run rounds differently.
 
     In the mean of their outputs INT8's rounding cancels, and a fault stays.
     """
     yield feeds
     for seed in range(1, runs):
         random, changed = np.random.RandomState(seed), dict(feeds)
+        gain = random.uniform(0.9, 1.1)  # or flat areas would round alike in every run
         for name, x in sorted(feeds.items()):
             noise = random.randint(-1, 2, x.shape)
             if x.dtype.kind == "f":
-                changed[name] = np.asarray(x * (1 + noise / 128), x.dtype)
+                changed[name] = np.asarray(x * (gain + noise / 128), x.dtype)
             elif x.dtype == np.uint8 and x.max(initial=0) > _LARGEST_LABEL:
-                changed[name] = (x + noise).clip(0, 255).astype(np.uint8)
+                changed[name] = np.rint(x * gain + noise).clip(0, 255).astype(np.uint8)
         yield changed
 
 
@@ -33,7 +34,9 @@ def mean_of(outputs: Sequence[Tensors]) -> Tensors:
     """The mean of several runs' outputs. One run's keep their types."""
     if len(outputs) == 1:
         return outputs[0]
-    return {name: np.mean([y[name] for y in outputs], 0, np.float32) for name in outputs[0]}
+    return {
+        name: np.asarray(np.mean([y[name] for y in outputs], 0, np.float32)) for name in outputs[0]
+    }
 
 
 def probe_problem(

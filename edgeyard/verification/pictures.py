@@ -6,7 +6,7 @@ This is the dead leaves model. Networks respond to it, where they stay silent on
 import cv2
 import numpy as np
 
-_SHAPES = 300
+_SHAPES = 40
 _SMALLEST_SHARE, _LARGEST_SHARE = 0.01, 0.4
 
 
@@ -14,7 +14,8 @@ def picture(size: tuple[int, int], random: np.random.RandomState) -> np.ndarray:
     """A uint8 RGB frame of that height and width."""
     frame = np.full((*size, 3), 128, np.uint8)
     shares = np.exp(random.uniform(np.log(_SMALLEST_SHARE), np.log(_LARGEST_SHARE), _SHAPES))
-    for share in sorted(shares[:: 1 + (min(size) < 64)], reverse=True):
+    # The largest first, and the very first is the background.
+    for share in sorted([4, *shares], reverse=True):
         paint(frame, random.uniform(0, size), share * max(size), random)
     grain = random.randint(-4, 5, frame.shape)
     return (cv2.GaussianBlur(frame, (3, 3), 0.6) + grain).clip(0, 255).astype(np.uint8)

@@ -16,6 +16,8 @@ PartErrors = Mapping[str, np.ndarray]
 LEAST_TOLERANCE = LIMITS["fp16"]
 # Over the rounding that was measured: on the probe, and on the user's samples, which vary more.
 _MARGIN, _USERS_MARGIN = 2, 3
+# A graph whose rounding is past this has lost its answers, whatever runs it.
+_LARGEST_ERROR = 2
 # The share of a dead output's error that a tolerance may reach.
 _DEAD_SHARE = 0.6
 # Below this, a right runtime's scores cannot be told from zero.
@@ -67,7 +69,9 @@ def allowing(case: Case, noise: PartErrors, floor: float, margin: float = _MARGI
         for part, error in zip(rule.parts, noise[name], strict=True):
             # The error of a few values varies more from run to run.
             spread = 1 + 1.5 / math.sqrt(_values_that_count(case.expected[name], rule, part))
-            parts.append(_with_tolerance(part, max(floor, margin * spread * min(error, 1e6))))
+            parts.append(
+                _with_tolerance(part, max(floor, margin * spread * min(error, _LARGEST_ERROR)))
+            )
         rules[name] = rule.model_copy(update={"parts": tuple(parts)})
     return replace(case, rules=rules)
 

@@ -136,4 +136,6 @@ def _score_column(rows: np.ndarray, bounds: np.ndarray, whole: np.ndarray) -> in
     steps = np.diff(rows, axis=0)
     distinct = np.count_nonzero(steps, axis=0)
     ordered = ((steps <= 0).all(0) | (steps >= 0).all(0)) & ~whole & (bounds + distinct > 0)
-    return max(np.flatnonzero(ordered), key=lambda n: (bounds[n] > 0, distinct[n]), default=None)
+    return max(
+        np.flatnonzero(ordered).tolist(), key=lambda n: (bounds[n] > 0, distinct[n]), default=None
+    )
