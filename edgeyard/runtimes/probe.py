@@ -13,7 +13,7 @@ _LARGEST_LABEL = 16
 
 
 def dithered(feeds: Tensors, runs: int) -> Iterator[Tensors]:
-    """The inputs, and then copies with a little gain and noise, so that each run rounds differently.
+    """The inputs, then copies with a little gain and noise, so that each run rounds differently.
 
     In the mean of their outputs INT8's rounding cancels, and a fault stays.
     """

@@ -1,1 +1,0 @@
-from edgeyard.tasks.metrics.agreement import LIMITS, error  # noqa: F401
