@@ -204,6 +204,15 @@ def test_loose_boxes_fail_though_ap50_holds(examiner, labelled):
     assert excess(cost(rows + np.eye(6)[0] * 0.002)) is None
 
 
+def test_scores_that_all_sink_under_the_threshold_are_changed_boxes(examiner):
+    rows = detections()[0]
+    rows[:, :12, 4] -= 0.3
+    cost, score = examiner(detector(), rows), np.eye(6)[4] * (rows[..., 4:5] > 0)
+    sunk = cost(rows - 0.09 * score)
+    assert sunk.drops["AP50"] < 1e-6 and "of the boxes changed" in excess(sunk)
+    assert cost(rows + noisy(0 * rows, 0.02) * score).changed < 0.01
+
+
 @pytest.mark.parametrize(("instances", "caught"), [(1, False), (4, True)])
 def test_a_rare_class_that_vanishes_is_named_once_it_has_a_few_instances(
     examiner, instances, caught
@@ -222,6 +231,14 @@ def test_a_rare_class_that_vanishes_is_named_once_it_has_a_few_instances(
     for found, name in ((boxes, "AP50 buoy"), (answers, "recall 9"), (masks, "IoU swimmer")):
         assert (name in (excess(found) or "")) == caught
     assert answers.intervals["top-1"][1] < 0.01 and answers.changed < 0.01
+
+
+def test_a_small_faint_class_cannot_vanish_beside_sure_ones(examiner):
+    planes = 25 * np.pad(scenes()[0], [(0, 0), (0, 1), (0, 0), (0, 0)])
+    faint = planes.copy()
+    faint[:20, 3, 30:, :2] = 101
+    found = examiner(task_of("segmentation", (*MARITIME, "swimmer")), faint)(planes)
+    assert found.drops["mIoU"] < 0.01 and excess(found).startswith("IoU swimmer")
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1e4])

@@ -31,7 +31,7 @@ class BoxForecaster(Forecaster):
         # Of FP32 and of the graph, a row for each box: frame, class, score, the chance that it is
         # an object, and its distance from FP32's box of that object.
         self._boxes: tuple[list[np.ndarray], list[np.ndarray]] = [], []
-        # For each frame: the boxes that only one model gives, and all boxes.
+        # For each frame, the counts of `_unmatched` for both models.
         self._changed: list[np.ndarray] = []
         self._mask_drops: list[float] = []
         self._ranked: list[tuple[Ranking, np.ndarray, np.ndarray]] = []
@@ -49,9 +49,8 @@ class BoxForecaster(Forecaster):
         self._record(0, classes_of(theirs), theirs["scores"], chances, 0 * chances)
         self._record(1, classes, answer["scores"], *ours)
         same, scores = alike & (ious >= MATCH), (answer["scores"], theirs["scores"])
-        self._changed.append(
-            self._unmatched(same, *scores) + self._unmatched(same.T, *scores[::-1])
-        )
+        sides = self._unmatched(same, *scores), self._unmatched(same.T, *scores[::-1])
+        self._changed.append(np.transpose(sides))
         if "lead" in exact:
             weights = confidence(exact["lead"])
             wrong = weights[answer["mask"] != exact["mask"]].sum()
@@ -69,13 +68,18 @@ class BoxForecaster(Forecaster):
         return right / (right + (np.clip(1 - scores, 0, 1) * self._min_score) ** _STEEPNESS)
 
     def _unmatched(self, same: np.ndarray, scores: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """Of one model's boxes, how many the other lacks, and how many there are.
-
-        A box that only crosses --min-score by a little is the same box, with nearly the same score.
-        """
+        """Of one model's boxes: those that the other lacks, those it only just lacks, and all."""
         least, given = self._min_score, scores >= self._min_score
-        close = others >= np.minimum(least, scores[:, None] - (clear_of(least) - least))
-        return np.array([np.sum(given & ~(same & close).any(1)), given.sum()])
+        others = (same * others).max(1, initial=0)[given]
+        lacking = others < least
+        clearly = lacking & (scores[given] - others > clear_of(least) - least)
+        return np.array([clearly.sum(), (lacking & ~clearly).sum(), given.sum()])
+
+    def _share_changed(self, weights: np.ndarray) -> float:
+        """Rounding sends boxes across --min-score both ways. Only a drift one way is a change."""
+        lacking, (gained, lost), boxes = total(self._changed, weights)
+        drift = max(0, abs(lost - gained) - 2 * np.sqrt(lost + gained))
+        return float((lacking.sum() + drift) / max(1, boxes.sum()))
 
     def forecast(self, weights: Weights = None) -> Forecast:
         weights = np.ones(len(self._changed)) if weights is None else weights
@@ -92,9 +96,8 @@ class BoxForecaster(Forecaster):
         drops["AR50-95"] = drops["AP50-95"]
         if self._mask_drops:
             drops["mIoU"] = float(np.average(self._mask_drops, weights=weights))
-        changed, boxes = total(self._changed, weights)
         classes = {f"AP50 {self._classes[n]}": float(by_class[0, n]) for n in objects.nonzero()[0]}
-        return Forecast(drops, float(changed / max(1, boxes)), classes)
+        return Forecast(drops, self._share_changed(weights), classes)
 
 
 def _pair(fits: np.ndarray) -> tuple[list[int], list[int]]:

@@ -24,8 +24,8 @@ _LEADING_CLASSES = 10
 _TOP_5_SHARE = 0.7
 # Edges that all move one way help or harm, by about this share of the pixels that changed.
 _EDGE_LUCK = 0.2
-# Doubt worth this many sure answers, or pixels, is not held against a class.
-_SLACK_ANSWERS, _SLACK_PIXELS = 0.5, 10.0
+# So many sure answers, or pixels, are not held against a class. Mere near-ties get more pixels.
+_SLACK_ANSWERS, _SLACK_PIXELS, _LEAST_SURENESS = 0.5, 10.0, 0.1
 
 
 @dataclass(frozen=True)
@@ -128,15 +128,17 @@ class MaskForecaster(Forecaster):
 
     def forecast(self, weights: Weights = None) -> Forecast:
         (both, either), (_, pixels) = total(self._overlaps, weights)
-        lost = (either - both) / (either + _SLACK_PIXELS)
-        # A class that FP32 doubts has a low IoU against labels too, and so less to lose.
-        drops = lost * np.square(either / pixels.clip(1))
+        sureness = either / pixels.clip(1)
+        lost = (either - both) / (either + _SLACK_PIXELS * sureness.clip(_LEAST_SURENESS))
+        # A class that FP32 doubts has a low IoU against labels too, and so less to lose. But one
+        # that vanishes counts in full against its own limit.
+        drops, own = lost * np.square(sureness), lost * np.maximum(sureness, lost)
         present = np.flatnonzero(pixels)
         expected = {self._names[n]: float(drops[n]) for n in present}
         return Forecast(
             {"mIoU": float(drops[present].mean()), **expected},
             changed := float(np.average(self._changed, weights=weights)),
-            {self._names[n]: float(lost[n]) for n in present},
+            {self._names[n]: float(own[n]) for n in present},
             _EDGE_LUCK * changed,
         )
 
