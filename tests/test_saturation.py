@@ -17,12 +17,13 @@ from edgeyard.calibration.int8 import Quantiser
 from edgeyard.calibration.weight_pairs import saturation_facts
 from edgeyard.manifest import Manifest, Origin, TensorSpec
 from edgeyard.passes import cost
+from edgeyard.passes.folding import editable
 from edgeyard.runtimes import onnx_runtime, open_vino
 from edgeyard.runtimes.saturation import CANNOT_SATURATE, may_saturate
 from edgeyard.targets import TARGETS
 from tests import without_vnni
 from tests.graphs import Graph
-from tests.support import relative_error
+from tests.support import operators, relative_error
 from tests.test_calibration import prepared
 
 RUNTIMES = {"onnxruntime": onnx_runtime, "openvino": open_vino}
@@ -221,3 +222,15 @@ def test_only_neighbouring_weights_share_their_range_and_only_on_a_cpu(target):
     (rounded,) = Quantiser(model, TARGETS[target].int8, lambda: feeds).weights.values()
     pair = 127 if target == "tensorrt" else 64
     assert rounded.whole[0].tolist() == [[127, 0, -127, 127], [pair, pair, 0, 0]]
+
+
+def test_onnxruntime_leaves_a_kept_layer_in_float(tmp_path):
+    g = Graph()
+    x = g.input(1, 4, 8, 8)
+    for channels in (4, 8, 8):
+        x = g.Relu(g.conv(x, channels, 8))
+    model, rules = editable(g.model(g.conv(x, 8, 8))), TARGETS["onnxruntime"].int8
+    converted = Quantiser(model, rules, lambda: [g.feeds], {}).convert(["block2/Conv"])
+    graph, optimised = ir.to_proto(converted).SerializeToString(), tmp_path / "optimised.onnx"
+    onnx_runtime.Session(graph, optimise=True, save_to=optimised, exact_int8=False)
+    assert operators(onnx.load(optimised))["QLinearConv"] == 2

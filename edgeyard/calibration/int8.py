@@ -10,7 +10,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from edgeyard.calibration.equalisation import Channels
 from edgeyard.calibration.layers import LAYER_KINDS, Layer, find_layers, new_constant
-from edgeyard.calibration.placement import origins_of, quantised_reads
+from edgeyard.calibration.placement import between_quantisers, origins_of, quantised_reads
 from edgeyard.calibration.probing import Feeds
 from edgeyard.calibration.rounding import Rounded, round_weights
 from edgeyard.calibration.sensitivity import Rounding, Step, Suspect, errors_of
@@ -115,6 +115,9 @@ class Quantiser:
             _quantise(model.graph, value, readers, self.grids[value.name or ""])
         for layer in layers:
             self._round(layer, nodes)
+        for layer in find_layers(model.graph) if self._rules.quantised_results else ():
+            if between_quantisers(layer.node):
+                _keep_in_float(layer.node)
         RemoveUnusedNodesPass()(model)
         return model
 
@@ -151,6 +154,16 @@ def _quantise(graph: ir.Graph, value: ir.Value, readers: Collection[ir.Node], gr
     )
     for node, index in uses:
         node.replace_input_with(index, back)
+
+
+def _keep_in_float(layer: ir.Node) -> None:
+    """Put a node that changes nothing before it, or onnxruntime would round its weights itself."""
+    x, lowest = operand(layer, 0), np.array(np.finfo(np.float32).min)
+    same = ir.val(f"{layer.name}.in_float", x.dtype, x.shape)
+    inputs = [x, new_constant(layer, "lowest", lowest)]
+    assert layer.graph is not None
+    layer.graph.insert_before(layer, ir.node("Max", inputs, outputs=[same], name=same.name))
+    layer.replace_input_with(0, same)
 
 
 def int8_region(graph: ir.Graph) -> set[str]:

@@ -12,6 +12,7 @@ from edgeyard.targets import Int8Rules
 _FUSED = frozenset({"Clip", "Relu"})
 # These only pick or move values, so they can work on bytes.
 _MOVES = ("Concat", "Gather", "MaxPool", "Reshape", "Transpose")
+_PASSED = _FUSED | {*_MOVES, "Slice", "Squeeze", "Unsqueeze"} - {"Concat"}
 Reads = dict[ir.Value, set[ir.Node]]
 
 
@@ -44,6 +45,16 @@ def origins_of(value: ir.Value, picked: bool = False) -> list[ir.Value]:
         return [value] * picked
     picked |= kind(node) in ("Gather", "MaxPool")
     return [origin for x in sources for origin in origins_of(x, picked)]
+
+
+def between_quantisers(layer: ir.Node) -> bool:
+    """Whether it reads a DQ and feeds a Q, with at most moves and an activation in between."""
+    before, after = operand(layer, 0).producer(), [*layer.outputs[0].consumers()]
+    while before is not None and kind(before) in _PASSED:
+        before = operand(before, 0).producer()
+    for node in after:
+        after += node.outputs[0].consumers() if kind(node) in _PASSED else ()
+    return kind(before) == "DequantizeLinear" and "QuantizeLinear" in map(kind, after)
 
 
 def _after_activation(node: ir.Node) -> ir.Value:
