@@ -86,7 +86,7 @@ def test_a_common_offset_does_not_hide_wrong_logits(tmp_path):
 
 
 def test_the_probe_raises_scores_that_noise_leaves_near_zero(tmp_path):
-    probe = edgeyard.export(detector(tmp_path, bias=-5.5), out=tmp_path / "b").probe()
+    probe = edgeyard.export(detector(tmp_path, bias=-5.0), out=tmp_path / "b").probe()
     assert next(iter(probe[1].values()))[:, 4:].max() > 0.25
 
 

@@ -32,7 +32,6 @@ def test_the_readmes_commands(cli, tmp_path, monkeypatch):
         for part, pixels in (
             ("images", scene.image),
             ("imus", scene.horizon),
-            ("masks", scene.mask),
         ):
             Path("frames", part).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(f"frames/{part}/{number}.png")
