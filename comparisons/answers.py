@@ -11,7 +11,7 @@ from PIL import Image
 
 import edgeyard
 from comparisons.common import header, row, shared_data
-from edgeyard.tasks import images
+from edgeyard.data import images
 from tests import support
 
 CLASSIFIER = "mobilenetv4_conv_small.e2400_r224_in1k"

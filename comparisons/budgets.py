@@ -11,9 +11,9 @@ from pathlib import Path
 import edgeyard
 from comparisons.common import header, row
 from comparisons.real_models import Faces, real_models
-from edgeyard.tasks.samples import Samples
+from edgeyard.data.samples import Samples
 from edgeyard.verification.budget import Budget, describe_drop, signed
-from edgeyard.verification.examiner import Examiner
+from edgeyard.verification.evaluator import Evaluator
 from edgeyard.verification.splits import Part
 
 ROUTES = [(target, "int8") for target in ("onnxruntime", "openvino", "tensorrt")]
@@ -21,20 +21,20 @@ ROUTES += [("tensorrt", "fp16"), ("oak", "fp16")]
 
 
 def outputs_of(runner):
-    return lambda inputs: runner.backend.infer(runner.prepare(inputs))
+    return lambda inputs: runner.backend.infer(runner.preprocess(inputs))
 
 
 def report(model, routes, scratch):
     with edgeyard.load(model.export(scratch / "fp32").path) as exact:
         samples = Samples(model.unseen, exact.task)
         part = Part(samples, range(samples.count))
-        examiner = Examiner(exact.task, part, outputs_of(exact), Budget(), scratch)
+        evaluator = Evaluator(exact.task, part, outputs_of(exact), Budget(), scratch)
     for target, precision in routes:
         asked = {"target": target, "precision": precision, "data": model.seen}
         manifest = model.export(scratch / "bundle", **asked).manifest
         emulate = target in ("tensorrt", "oak")
         with edgeyard.load(scratch / "bundle", emulate=emulate) as runner:
-            measured = examiner.examine(outputs_of(runner))
+            measured = evaluator.evaluate(outputs_of(runner))
         expected = manifest.verification.accuracy
         predicted = (describe_drop(n, x, expected.intervals[n]) for n, x in expected.drops.items())
         scored = (

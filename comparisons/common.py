@@ -14,7 +14,7 @@ import torch
 
 from edgeyard.benchmarks.machine import environment
 from edgeyard.runtimes.onnx_runtime import Session
-from edgeyard.runtimes.open_vino import import_openvino
+from edgeyard.targets.openvino.backend import import_openvino
 
 _WATCH = """
 import resource, subprocess, sys, time

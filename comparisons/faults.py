@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.passes.nodes import attribute, constant, dims, kind, operand
+from edgeyard.passes.core.nodes import attribute, constant, dims, op_type, operand
 
 
 def append(value, op, *constants, **attributes):
@@ -39,7 +39,7 @@ def mask(shape, where):
 
 
 def convs(graph):
-    return [node for node in graph if kind(node) == "Conv"]
+    return [node for node in graph if op_type(node) == "Conv"]
 
 
 def spatial(graph):
@@ -47,7 +47,7 @@ def spatial(graph):
 
 
 def of_kind(*kinds):
-    return lambda graph: [node for node in graph if kind(node) in kinds]
+    return lambda graph: [node for node in graph if op_type(node) in kinds]
 
 
 def biased(graph):

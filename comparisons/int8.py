@@ -22,9 +22,9 @@ from comparisons.common import (
     shared_data,
     shown,
 )
+from edgeyard.data.samples import Samples
 from edgeyard.tasks import task_for
 from edgeyard.tasks.metrics.agreement import error
-from edgeyard.tasks.samples import Samples
 
 MODELS = ("timm/mobilenetv4_conv_small.e2400_r224_in1k", "timm/resnet18.a1_in1k")
 OURS = {

@@ -18,9 +18,9 @@ import edgeyard
 from comparisons import camvid, peers
 from comparisons.common import header, interleaved, plain_export, ratio, row, shared_data
 from edgeyard import storage
-from edgeyard.runtimes.open_vino import import_openvino, kernels_saturate
+from edgeyard.data.samples import Samples
+from edgeyard.targets.openvino.backend import import_openvino, kernels_saturate
 from edgeyard.tasks import task_for
-from edgeyard.tasks.samples import Samples
 
 CLASSIFIERS = {
     "mobilenetv4": "timm/mobilenetv4_conv_small.e2400_r224_in1k",
@@ -66,7 +66,7 @@ def compare(name, model, data, options, scratch):
     for threads in THREADS:
         with edgeyard.load(bundle, threads) as runner:
             routes = {
-                "edgeyard": partial(runner.backend.infer, runner.prepare(samples[0])),
+                "edgeyard": partial(runner.backend.infer, runner.preprocess(samples[0])),
                 "NNCF": partial(peers.on_openvino(theirs, "f32", threads), images[0].copy()),
             }
             times = interleaved(routes, SECONDS, FRAMES)

@@ -21,11 +21,12 @@ import edgeyard
 from comparisons import faults
 from comparisons.common import header, row
 from comparisons.real_models import real_models
-from edgeyard import targets
 from edgeyard.exporters.rewriting import Rewriting
-from edgeyard.runtimes import emulator, onnx_runtime, open_vino
+from edgeyard.runtimes import emulator, onnx_runtime
+from edgeyard.runtimes import target as targets
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.probe import probe_problem
+from edgeyard.targets.openvino import backend as open_vino
 
 HARMFUL = 2
 # The probe was tuned on faults at 0.05, 0.5 and 0.99 of the depth. These are others.

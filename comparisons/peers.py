@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx
 
-from edgeyard.runtimes.open_vino import import_openvino
+from edgeyard.targets.openvino.backend import import_openvino
 
 _SYMMETRIC = {"ActivationSymmetric": True, "WeightSymmetric": True}
 _ONLY_INPUTS = {"OpTypesToExcludeOutputQuantization": ["Conv", "Gemm"], "QuantizeBias": False}

@@ -20,11 +20,12 @@ import edgeyard
 from comparisons import peers, trained
 from comparisons.common import header, interleaved, plain_export, ratio, row, shared_data
 from edgeyard import storage
+from edgeyard.data import frames
+from edgeyard.data.radar import radar_map
+from edgeyard.data.samples import Samples
 from edgeyard.runtimes.onnx_runtime import Session
-from edgeyard.runtimes.open_vino import import_openvino
-from edgeyard.tasks import frames, task_for
-from edgeyard.tasks.radar import radar_map
-from edgeyard.tasks.samples import Samples
+from edgeyard.targets.openvino.backend import import_openvino
+from edgeyard.tasks import task_for
 from edgeyard.verification.budget import DEFAULT_DROP, DEFAULT_LOST
 
 PRETRAINED = ("timm/mobilenetv4_conv_small.e2400_r224_in1k", "timm/resnet18.a1_in1k")
@@ -140,7 +141,7 @@ class Race:
     def _after(self, route, outputs, sample):
         """The experts get edgeyard's own OpenCV code, the fastest that we know."""
         if route != USUAL or self.task.spec.kind != "segmentation":
-            return self.task.finish(outputs, sample)
+            return self.task.postprocess(outputs, sample)
         logits = outputs["logits"][0].transpose(1, 2, 0)
         return cv2.resize(logits, sample["image"].shape[1::-1]).argmax(2)
 
@@ -159,7 +160,7 @@ class Race:
     @functools.cache  # noqa: B019
     def score(self, route):
         with edgeyard.load(self.bundle) as runner:
-            ours = lambda sample: runner.backend.infer(runner.prepare(sample))  # noqa: E731
+            ours = lambda sample: runner.backend.infer(runner.preprocess(sample))  # noqa: E731
             network, scorer = ours if route == OURS else self.routes[route](2), self.task.scorer()
             for each in self.samples:
                 scorer.add(self.task.to_score(network(each.inputs), each.inputs), each.truth)

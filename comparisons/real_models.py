@@ -10,10 +10,10 @@ import numpy as np
 import edgeyard
 from comparisons import camvid
 from comparisons.common import shared_data
+from edgeyard.data.images import read_frame
+from edgeyard.data.samples import Samples
 from edgeyard.tasks import task_for
-from edgeyard.tasks.images import read_frame
 from edgeyard.tasks.metrics.boxes import BoxScorer
-from edgeyard.tasks.samples import Samples
 
 FACE_SIZE, FACE_SCORE = 320, 0.6
 
@@ -33,7 +33,7 @@ class RealModel:
         """Takes the FP32 bundle."""
         self.task = task_for(bundle)
         self.samples = list(Samples(self.unseen, self.task).read(truth=True))
-        self.feeds = [self.task.prepare(sample.inputs) for sample in self.samples]
+        self.feeds = [self.task.preprocess(sample.inputs) for sample in self.samples]
 
     def scores(self, infer):
         """In points, against the labels."""
@@ -49,7 +49,7 @@ class RealModel:
         count = len(self.task.spec.classes)
         table = np.zeros(256 * count)
         for sample, feeds in zip(self.samples, self.feeds, strict=True):
-            mask = self.task.finish(infer(feeds), sample.inputs)["mask"]
+            mask = self.task.postprocess(infer(feeds), sample.inputs)["mask"]
             table += np.bincount(
                 (sample.truth["mask"] * np.int32(count) + mask).ravel(), None, len(table)
             )

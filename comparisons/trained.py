@@ -12,8 +12,8 @@ from pathlib import Path
 import edgeyard
 from comparisons.common import header, row
 from edgeyard import storage
+from edgeyard.data.samples import Samples
 from edgeyard.models.builtins import BUILTINS
-from edgeyard.tasks.samples import Samples
 
 _QUICK = {"optimizer": "adamw", "precision": "bf16", "workers": 0, "pretrained": "image"}
 _MARITIME = {"size": (160, 224), "lr": 1e-3, "batch_size": 8, "epochs": 2, **_QUICK}
@@ -64,7 +64,7 @@ def ablations(bundle):
             scorer = task.scorer()
             for index, sample in zip(indices, samples.read(indices), strict=True):
                 inputs = sample.inputs | spoil(index)
-                outputs = runner.backend.infer(runner.prepare(inputs))
+                outputs = runner.backend.infer(runner.preprocess(inputs))
                 scorer.add(task.to_score(outputs, inputs), sample.truth)
             yield f"{label} ({scorer.frames})", shown(scorer.scores(), "AP50", "mIoU")
 

@@ -17,7 +17,7 @@ import edgeyard
 from comparisons import trained
 from comparisons.common import command, header, interleaved, python, row, shown
 from comparisons.models import weighted
-from edgeyard.tasks.scenes import Scene
+from edgeyard.data.scenes import Scene
 from tests.graphs import Graph
 
 PLAIN_EXPORT = """

@@ -28,11 +28,11 @@ _LAZY = {
     "create_model": "edgeyard.models.catalog",
     "evaluate": "edgeyard.benchmarks.accuracy",
     "export": "edgeyard.exporters.entry",
-    "fold": "edgeyard.passes.folding",
-    "horizon_mask": "edgeyard.tasks.horizon",
+    "fold": "edgeyard.passes.fold.folding",
+    "horizon_mask": "edgeyard.data.horizon",
     "load": "edgeyard.runtimes.runner",
     "profile": "edgeyard.benchmarks.profile.blocks",
-    "report": "edgeyard.benchmarks.report.page",
+    "report": "edgeyard.reports.page",
     "train": "edgeyard.training.loop",
 }
 

@@ -18,6 +18,10 @@ class PrerequisiteError(EdgeyardError):
     """A package, a driver or a device is missing."""
 
 
+class DeviceError(EdgeyardError):
+    """A device that was opened has failed. Only a missing one may become "not checked"."""
+
+
 class CompileError(EdgeyardError):
     """The target cannot take this model."""
 
@@ -46,13 +50,13 @@ def needs_extra(extra: str) -> Iterator[None]:
         ) from error
 
 
-def gist(error: BaseException | str, lines: int = 1) -> str:
+def first_line(error: BaseException | str, lines: int = 1) -> str:
     """The start of another library's message, short enough to quote."""
     kept = [line.strip() for line in str(error).splitlines() if line.strip()][:lines]
     return " ".join(kept)[:600] or type(error).__name__
 
 
-def some(names: Iterable[object], most: int = 4) -> str:
+def format_list(names: Iterable[object], most: int = 4) -> str:
     """A list for a message, cut short when it is long."""
     words = [str(name) for name in names]
     more = f" and {len(words) - most} more" if len(words) > most else ""

@@ -5,8 +5,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import edgeyard
-from edgeyard.passes.contract import Journal
-from edgeyard.passes.folding import apply_folds, editable
+from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.fold.folding import apply_folds, editable
 from edgeyard.runtimes.onnx_runtime import evaluate
 from tests.support import relative_error
 
@@ -106,10 +106,10 @@ class Graph:
             assert relative_error(actual[name], expected[name]) < 2e-5
         return folded
 
-    def journal(self, *outputs):
-        journal = Journal(editable(self.model(*outputs)))
-        apply_folds(journal)
-        return journal
+    def manager(self, *outputs):
+        manager = PassManager(editable(self.model(*outputs)))
+        apply_folds(manager)
+        return manager
 
     def reasons(self, *outputs):
-        return " | ".join(miss.reason for miss in self.journal(*outputs).near_misses())
+        return " | ".join(miss.reason for miss in self.manager(*outputs).near_misses())

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import edgeyard
+from edgeyard.data.scenes import Scene
 from edgeyard.models.builtins import BUILTINS
-from edgeyard.tasks.scenes import Scene
 from edgeyard.tasks.settings import adjusted
 from tests.support import with_recipe_weights
 

@@ -13,7 +13,7 @@ import pytest
 
 import edgeyard
 from edgeyard import bundle as bundles
-from edgeyard.exporters import reuse
+from edgeyard.exporters import cache as reuse
 from tests import tiny
 from tests.support import contents
 

@@ -4,7 +4,7 @@ import av
 import cv2
 import numpy as np
 
-from edgeyard.tasks.frames import generated
+from edgeyard.data.frames import generated
 
 SIZE = (64, 96)
 SMOOTH = cv2.GaussianBlur(generated(SIZE), (0, 0), 3)

@@ -11,13 +11,13 @@ from pydantic import Field
 
 from edgeyard.benchmarks.documents import Document, PathLike
 from edgeyard.bundle import GRAPH, Tensors
+from edgeyard.data import images
+from edgeyard.data.samples import Extras, Samples
 from edgeyard.errors import InputError, needs_extra
 from edgeyard.manifest import Origin, Record
 from edgeyard.runtimes.runner import load, require_finite
 from edgeyard.storage import printable
-from edgeyard.tasks import images
 from edgeyard.tasks.base import FrameTask, Inputs, Sample, Task
-from edgeyard.tasks.samples import Extras, Samples
 
 LABELS = "labels"
 
@@ -154,4 +154,4 @@ def _open(stack: ExitStack, name: str, threads: int | None, emulate: bool) -> _C
         runtime=runner.backend.description,
         emulated=emulate,
     )
-    return _Contender(facts, runner.task, lambda x: runner.backend.infer(runner.prepare(x)))
+    return _Contender(facts, runner.task, lambda x: runner.backend.infer(runner.preprocess(x)))

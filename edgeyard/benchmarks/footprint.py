@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from edgeyard.bundle import Bundle
-from edgeyard.errors import PrerequisiteError, gist
+from edgeyard.errors import PrerequisiteError, first_line
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.runner import Runner
 from edgeyard.tasks.base import FrameTask, Inputs
@@ -35,7 +35,7 @@ def footprint(bundle: Path, settings: Settings, frame_size: tuple[int, int] | No
         raise PrerequisiteError(f"a fresh process took over {TIMEOUT_S} s") from None
     if done.returncode:
         said = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-        raise PrerequisiteError(f"a fresh process failed ({gist(said)})")
+        raise PrerequisiteError(f"a fresh process failed ({first_line(said)})")
     return json.loads(re.findall(r'{"load_ms".*?}', done.stdout)[-1])  # vendors print there too
 
 

@@ -45,18 +45,18 @@ class Trial:
     def run_once(self) -> tuple[float, float, float]:
         backend, clock = self.runner.backend, self._clock
         start = clock()
-        feeds = self.runner.prepare(self._inputs)
+        feeds = self.runner.preprocess(self._inputs)
         prepared = clock()
         outputs = backend.infer(feeds)
         inferred = clock()
-        self.runner.finish(outputs, self._inputs)
+        self.runner.postprocess(outputs, self._inputs)
         return prepared - start, inferred - prepared, clock() - inferred
 
     def time_static_stage(self) -> list[float]:
         """Milliseconds to take in a new prompt, or other new slow-changing inputs."""
         if (static := self.runner.static) is None:
             return []
-        feeds, samples = self.runner.task.prepare(self._inputs), []
+        feeds, samples = self.runner.task.preprocess(self._inputs), []
         for _ in range(STATIC_RUNS):
             static.forget()
             start = self._clock()
@@ -109,7 +109,7 @@ class Trial:
         return self.result().model_copy(update=fields | {"not_measured": missing})
 
     def _device(self, runs: int, missing: dict[str, str]) -> Device | None:
-        backend, feeds = self.runner.backend, self.runner.prepare(self._inputs)
+        backend, feeds = self.runner.backend, self.runner.preprocess(self._inputs)
         if (facts := backend.device_facts()) is None:
             return None
         stages = backend.stage_times(feeds, runs)

@@ -14,8 +14,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from edgeyard.calibration.layers import Layer
-from edgeyard.passes import nodes
-from edgeyard.passes.nodes import attribute, dims, kind, operand, operands
+from edgeyard.passes.core import nodes
+from edgeyard.passes.core.nodes import attribute, dims, op_type, operand, operands
 
 _PER_ELEMENT = frozenset({"Identity", "LeakyRelu", "Relu"})
 _PER_PLANE = frozenset({"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize"})
@@ -72,7 +72,7 @@ class Channels:
 
     def _through(self, node: ir.Node, axis: int) -> list[np.ndarray]:
         """The labels of the node's results, or none if a scale cannot pass through it."""
-        op, inputs, shape = kind(node), operands(node), dims(node.outputs[0])
+        op, inputs, shape = op_type(node), operands(node), dims(node.outputs[0])
         before = dims(inputs[0])
         keeps_channels = before[: axis + 1] == shape[: axis + 1]
         if op in ("ReduceMean", "ReduceMax"):
@@ -100,10 +100,10 @@ class Channels:
         """Likewise, for a node that moves the channels to another axis."""
         x, shape = operand(node, 0), dims(node.outputs[0])
         labels = self._labels[x]
-        if kind(node) == "Transpose" and (order := attribute(node, "perm")):
+        if op_type(node) == "Transpose" and (order := attribute(node, "perm")):
             return list(order).index(axis), [labels]
-        picks_rows = kind(node) == "Gather" and attribute(node, "axis", 0) % len(dims(x)) != axis
-        stays_last = axis == len(dims(x)) - 1 and (picks_rows or kind(node) == "Reshape")
+        picks_rows = op_type(node) == "Gather" and attribute(node, "axis", 0) % len(dims(x)) != axis
+        stays_last = axis == len(dims(x)) - 1 and (picks_rows or op_type(node) == "Reshape")
         if stays_last and shape and (shape[-1] or 0) % len(labels) == 0:
             return len(shape) - 1, [np.tile(labels, (shape[-1] or 0) // len(labels))]
         return axis, []

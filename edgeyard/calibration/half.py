@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from edgeyard.passes.contract import Outcome, Pass
-from edgeyard.passes.nodes import constant, kind, operand, operands
+from edgeyard.passes.core.manager import Outcome, Pass
+from edgeyard.passes.core.nodes import constant, op_type, operand, operands
 from edgeyard.runtimes.emulator import FLOAT, HALF, cast_node, retype, retype_attributes
-from edgeyard.targets import Target
+from edgeyard.runtimes.target import Target
 
 SMALLEST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 _HALF_TYPE = "tensor(float16)"
@@ -40,16 +40,16 @@ def to_half(target: Target, in_fp32: Collection[str] = ()) -> Pass:
 
 def fp32_nodes(graph: ir.Graph) -> list[str]:
     """The nodes of a converted graph that still compute in FP32."""
-    return [n.name or "" for n in graph if n.outputs[0].dtype == FLOAT and kind(n) != "Cast"]
+    return [n.name or "" for n in graph if n.outputs[0].dtype == FLOAT and op_type(n) != "Cast"]
 
 
 def _needing_fp32(graph: ir.Graph) -> set[ir.Node]:
     """Control flow, and sampling with its grid: in FP16 a grid is off by hundredths of a pixel."""
-    kept = {node for node in graph if _nested(node) or kind(node) == "GridSample"}
-    grids = [operand(node, 1) for node in kept if kind(node) == "GridSample"]
+    kept = {node for node in graph if _nested(node) or op_type(node) == "GridSample"}
+    grids = [operand(node, 1) for node in kept if op_type(node) == "GridSample"]
     while grids:
         node = grids.pop().producer()
-        if node is not None and kind(node) in _GRID_ARITHMETIC and node not in kept:
+        if node is not None and op_type(node) in _GRID_ARITHMETIC and node not in kept:
             kept.add(node)
             grids += operands(node)
     return kept
@@ -100,7 +100,7 @@ class _Converter:
         """The value in the other type."""
         array = constant(value)
         role = dtype.name.lower()
-        if array is not None and kind(reader) in ("Add", "Clip", "Max", "Min", "Where"):
+        if array is not None and op_type(reader) in ("Add", "Clip", "Max", "Min", "Where"):
             array, role = self._in_range(array), "bound"
         if (value, role) in self._twins:
             return self._twins[value, role]

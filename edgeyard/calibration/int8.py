@@ -10,25 +10,25 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from edgeyard.calibration.equalisation import Channels
 from edgeyard.calibration.layers import LAYER_KINDS, Layer, find_layers, new_constant
+from edgeyard.calibration.observers import measure_moments, observe_ranges
 from edgeyard.calibration.placement import between_quantisers, origins_of, quantised_reads
 from edgeyard.calibration.probing import Feeds
 from edgeyard.calibration.rounding import Rounded, round_weights
-from edgeyard.calibration.sensitivity import Rounding, Step, Suspect, errors_of
-from edgeyard.calibration.statistics import measure_extents, measure_moments
+from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, errors_of
 from edgeyard.calibration.weight_pairs import partners
 from edgeyard.errors import InputError
-from edgeyard.passes import cost
-from edgeyard.passes.channels_last import mix_channels_last, shift_before_reordering
-from edgeyard.passes.contract import Journal
-from edgeyard.passes.nodes import dims, is_constant, kind, module_of, operand, operands
-from edgeyard.targets import Int8Rules
+from edgeyard.passes.core import cost
+from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.core.nodes import dims, is_constant, module_of, op_type, operand, operands
+from edgeyard.passes.lower.channels_last import mix_channels_last, shift_before_reordering
+from edgeyard.runtimes.target import Int8Rules
 from edgeyard.tasks.metrics.agreement import Rules
 
 _FUSED = frozenset({*LAYER_KINDS, "Add", "Clip", "MaxPool", "Relu"})
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     """The values that a quantised tensor can take."""
 
     scale: float
@@ -50,33 +50,33 @@ class Quantiser:
         self.model, self._rules, self._feeds = model.clone(), rules, feeds
         self._output_rules = output_rules
         for step in (shift_before_reordering, mix_channels_last) if rules.channels_last else ():
-            Journal(self.model).apply(step)
+            PassManager(self.model).apply(step)
         self.layers = layers = find_layers(self.model.graph)
         if not layers:
             raise InputError("The model has no layer with weights for INT8. Use another precision.")
         channels, reads = Channels(self.model.graph, layers), quantised_reads(layers, rules)
         axes = {v.name or "": channels.axes.get(v, min(1, len(dims(v)) - 1)) for v in reads}
-        extents = measure_extents(self.model, axes, feeds)
+        observers = observe_ranges(self.model, axes, feeds)
         ranges, forms = {}, {}
         dense = (
             x for x in layers if x.groups == 1 and channels.axes.get(x.input) == x.channel_axis
         )
         gains = {layer.input: layer.input_gains() for layer in dense}
         for value in reads:
-            extent = extents[value.name or ""]
-            dtype, zero = rules.signed if extent.negative else rules.never_negative
+            observer = observers[value.name or ""]
+            dtype, zero = rules.signed if observer.negative else rules.never_negative
             forms[value] = dtype, zero, (levels := np.iinfo(dtype).max - zero)
-            ranges[value] = extent.ranges(levels, gains.get(value, 1)) * bool(extent.peak.any())
+            ranges[value] = observer.ranges(levels, gains.get(value, 1)) * bool(observer.peak.any())
         divisors = channels.equalise(ranges)
         RemoveUnusedNodesPass()(self.model)
-        self.grids: dict[str, Grid] = {}
+        self.grids: dict[str, QuantParams] = {}
         for value, (dtype, zero, levels) in forms.items():
             span = float(np.max(ranges[value] / divisors.get(value, 1))) or 1
-            self.grids[value.name or ""] = Grid(span / levels, dtype, zero)
+            self.grids[value.name or ""] = QuantParams(span / levels, dtype, zero)
         for layer in layers:
             for origin in origins_of(layer.input):
                 self.grids[origin.name or ""] = self.grids[layer.input.name or ""]
-        moments = measure_moments(self.model, layers, feeds, extent.samples)
+        moments = measure_moments(self.model, layers, feeds, observer.samples)
         self.weights: dict[str, Rounded] = {}
         for layer in layers:
             matrix, width = layer.matrix(), dims(operand(layer.node, 1))[1 - layer.output_axis]
@@ -86,21 +86,23 @@ class Quantiser:
             )
 
     @cached_property
-    def suspects(self) -> list[Suspect]:
+    def sensitivities(self) -> list[LayerSensitivity]:
         """What each layer's own rounding does to the outputs."""
         reads = quantised_reads(self.layers, self._rules)
         roundings = [Rounding(value, self.grids[value.name or ""].steps()) for value in reads]
         measured = errors_of(self.model, roundings, self._feeds, self._output_rules)
         errors = dict(zip(reads, measured, strict=True))
-        suspects = []
+        sensitivities = []
         for layer in self.layers:
             activations = sum(errors[v] for v in quantised_reads([layer], self._rules))
             # The weights' noise takes the same way out, so the two only differ in size.
             step = self.grids[layer.input.name or ""].scale
             unit = float(np.square(layer.matrix()).sum()) * step**2 / 12
             weights = errors[layer.input] * self.weights[layer.name].noise / (unit or 1)
-            suspects.append(Suspect((layer.name,), activations + weights, cost.macs(layer.node)))
-        return suspects
+            sensitivities.append(
+                LayerSensitivity((layer.name,), activations + weights, cost.macs(layer.node))
+            )
+        return sensitivities
 
     def share_in_int8(self, kept: Collection[str]) -> float:
         """Of the whole graph's MACs."""
@@ -140,7 +142,9 @@ class Quantiser:
         node.replace_input_with(1, weight)
 
 
-def _quantise(graph: ir.Graph, value: ir.Value, readers: Collection[ir.Node], grid: Grid) -> None:
+def _quantise(
+    graph: ir.Graph, value: ir.Value, readers: Collection[ir.Node], grid: QuantParams
+) -> None:
     first = next(node for node in graph if node in readers)
     uses = [use for use in value.uses() if use.node in readers]
     name = f"{module_of(first)}/{(value.name or '').replace('/', '.')}".lstrip("/")
@@ -171,7 +175,7 @@ def int8_region(graph: ir.Graph) -> set[str]:
     region: set[ir.Node | None] = set()
     for node in graph:
         varying = (x.producer() for x in operands(node) if not is_constant(x))
-        fed = kind(node) in _FUSED and all(producer in region for producer in varying)
-        if fed or kind(node) in ("QuantizeLinear", "DequantizeLinear"):
+        fed = op_type(node) in _FUSED and all(producer in region for producer in varying)
+        if fed or op_type(node) in ("QuantizeLinear", "DequantizeLinear"):
             region.add(node)
     return {node.name or "" for node in region if node}

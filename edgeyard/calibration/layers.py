@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.passes import nodes
-from edgeyard.passes.nodes import attribute, kind, operand, optional, static_dims
+from edgeyard.passes.core import nodes
+from edgeyard.passes.core.nodes import attribute, op_type, operand, optional, static_dims
 
 LAYER_KINDS = ("Conv", "Gemm", "MatMul")
 
@@ -28,7 +28,7 @@ class Layer:
 
     @property
     def is_conv(self) -> bool:
-        return kind(self.node) == "Conv"
+        return op_type(self.node) == "Conv"
 
     @property
     def channel_axis(self) -> int:
@@ -46,7 +46,7 @@ class Layer:
 
     @property
     def takes_bias(self) -> bool:
-        return kind(self.node) != "MatMul"
+        return op_type(self.node) != "MatMul"
 
     def matrix(self) -> np.ndarray:
         """(groups, outputs, inputs × taps)."""
@@ -97,7 +97,7 @@ def find_layers(graph: ir.Graph) -> list[Layer]:
 
 
 def _is_layer(node: ir.Node) -> bool:
-    if kind(node) not in LAYER_KINDS or not nodes.has_constant_weights(node):
+    if op_type(node) not in LAYER_KINDS or not nodes.has_constant_weights(node):
         return False
     x, weight = operand(node, 0), operand(node, 1)
     known = all(static_dims(value) for value in (x, weight, node.outputs[0]))
@@ -109,7 +109,7 @@ def _is_layer(node: ir.Node) -> bool:
     bias = optional(node, 2)
     by_channel = bias is None or math.prod((static_dims(bias) or ())[:-1]) == 1
     matrix = len(nodes.dims(weight)) == 2 and not attribute(node, "transA") and plain and by_channel
-    return matrix or kind(node) == "Conv"
+    return matrix or op_type(node) == "Conv"
 
 
 def new_constant(reader: ir.Node, role: str, array: np.ndarray) -> ir.Value:

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from edgeyard.calibration.half import LARGEST_HALF
 from edgeyard.calibration.probing import Feeds, float_session
-from edgeyard.passes import nodes
-from edgeyard.passes.editor import Editor
-from edgeyard.passes.nodes import constant, dims, kind, operand, operands
+from edgeyard.passes.core import nodes
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.nodes import constant, dims, op_type, operand, operands
 
 # New samples may go further than those seen.
 SAFE = LARGEST_HALF / 4
@@ -39,27 +39,27 @@ class Peaks:
         return max(self.inner.get(node.name or "", 0), *map(self.of, node.outputs))
 
     def endangers(self, node: ir.Node) -> bool:
-        if kind(node) in ("Mul", "Div"):  # a factor that FP16 holds with few digits, or none
+        if op_type(node) in ("Mul", "Div"):  # a factor that FP16 holds with few digits, or none
             factors = (self.of(x) for x in operands(node) if nodes.is_constant(x))
             if any(0 < factor < SMALLEST_NORMAL for factor in factors):
                 return True
-        bounds = kind(node) in ("Clip", "Max", "Min")  # conversion brings those into range
+        bounds = op_type(node) in ("Clip", "Max", "Min")  # conversion brings those into range
         read = (x for x in operands(node) if not (bounds and nodes.is_constant(x)))
         return max(self.within(node), *map(self.of, read), 0) > SAFE
 
 
 def tame_masks(graph: ir.Graph) -> None:
     """Bring the huge negative constants that mask a softmax into FP16's range."""
-    queue = [operand(node, 0).producer() for node in graph if kind(node) == "Softmax"]
+    queue = [operand(node, 0).producer() for node in graph if op_type(node) == "Softmax"]
     for node in queue:
-        if node is None or kind(node) not in _BEFORE_SOFTMAX | {"Mul"}:
+        if node is None or op_type(node) not in _BEFORE_SOFTMAX | {"Mul"}:
             continue
         for value in operands(node):
             array = constant(value)
             if array is not None and nodes.is_float(value) and array.min(initial=0) < -SAFE:
                 if all(reader in queue for reader in value.consumers()):
                     value.const_value = ir.tensor(np.asarray(array.clip(_MASK)), name=value.name)
-            elif kind(node) != "Mul" and value.producer() not in queue:
+            elif op_type(node) != "Mul" and value.producer() not in queue:
                 queue.append(value.producer())
 
 
@@ -68,7 +68,7 @@ def measure_peaks(model: ir.Model, feeds: Feeds) -> Peaks:
     graph, edit = model.graph, Editor(model)
     watched: list[tuple[dict[str, float], str, ir.Value]] = []
     for node in list(graph):
-        if kind(node) in _SUMS | _SQUARES and operand(node, 0).dtype == ir.DataType.FLOAT:
+        if op_type(node) in _SUMS | _SQUARES and operand(node, 0).dtype == ir.DataType.FLOAT:
             watched.append((peaks.inner, node.name or "", _inner_sum(edit, node)))
     for value in (*graph.inputs, *(y for node in graph for y in node.outputs)):
         if value.dtype == ir.DataType.FLOAT and 0 not in dims(value):
@@ -88,11 +88,11 @@ def measure_peaks(model: ir.Model, feeds: Feeds) -> Peaks:
 def _inner_sum(edit: Editor, node: ir.Node) -> ir.Value:
     """A bound on what the operator adds up before it divides."""
     x = operand(node, 0)
-    terms = edit("Mul", x, x) if kind(node) in _SQUARES else edit("Abs", x)
-    if kind(node) == "AveragePool":
+    terms = edit("Mul", x, x) if op_type(node) in _SQUARES else edit("Abs", x)
+    if op_type(node) == "AveragePool":
         taps = np.prod(nodes.attribute(node, "kernel_shape"), dtype=float)
         return edit("Mul", edit.copy(node, terms), taps)
     rank = len(dims(x))
-    first = nodes.attribute(node, "axis", -1) % max(1, rank) if "Layer" in kind(node) else 2
-    axes = nodes.reduced_axes(node) if "Reduce" in kind(node) else list(range(first, rank))
+    first = nodes.attribute(node, "axis", -1) % max(1, rank) if "Layer" in op_type(node) else 2
+    axes = nodes.reduced_axes(node) if "Reduce" in op_type(node) else list(range(first, rank))
     return edit.reduce("ReduceSum", terms, axes) if axes else terms

@@ -5,8 +5,8 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from edgeyard.calibration.layers import LAYER_KINDS, Layer
-from edgeyard.passes.nodes import is_constant, kind, operand, operands, private_producer
-from edgeyard.targets import Int8Rules
+from edgeyard.passes.core.nodes import is_constant, op_type, operand, operands, private_producer
+from edgeyard.runtimes.target import Int8Rules
 
 # A runtime does these inside the layer that comes before.
 _FUSED = frozenset({"Clip", "Relu"})
@@ -23,7 +23,7 @@ def quantised_reads(layers: Collection[Layer], rules: Int8Rules) -> Reads:
     for layer in layers:
         # A skip connection in INT8 spares the layer before from writing the tensor twice.
         readers = set(layer.input.consumers())
-        shared = all(node in int8 or kind(node) not in LAYER_KINDS for node in readers)
+        shared = all(node in int8 or op_type(node) not in LAYER_KINDS for node in readers)
         reads[layer.input] = readers if shared else readers & int8
         reads |= {origin: set(origin.consumers()) for origin in origins_of(layer.input)}
     for layer in layers if rules.quantised_results else ():
@@ -38,26 +38,26 @@ def origins_of(value: ir.Value, picked: bool = False) -> list[ir.Value]:
     Quantised there, the layers in front write bytes, and the picking moves a quarter as much.
     """
     node = private_producer(value, *_MOVES) if picked else value.producer()
-    if node is None or kind(node) not in _MOVES or is_constant(operand(node, 0)):
+    if node is None or op_type(node) not in _MOVES or is_constant(operand(node, 0)):
         return [value] * picked
-    sources = operands(node) if kind(node) == "Concat" else operands(node)[:1]
+    sources = operands(node) if op_type(node) == "Concat" else operands(node)[:1]
     if any(len(x.consumers()) > 1 or is_constant(x) for x in sources):
         return [value] * picked
-    picked |= kind(node) in ("Gather", "MaxPool")
+    picked |= op_type(node) in ("Gather", "MaxPool")
     return [origin for x in sources for origin in origins_of(x, picked)]
 
 
 def between_quantisers(layer: ir.Node) -> bool:
     """Whether it reads a DQ and feeds a Q, with at most moves and an activation in between."""
     before, after = operand(layer, 0).producer(), [*layer.outputs[0].consumers()]
-    while before is not None and kind(before) in _PASSED:
+    while before is not None and op_type(before) in _PASSED:
         before = operand(before, 0).producer()
     for node in after:
-        after += node.outputs[0].consumers() if kind(node) in _PASSED else ()
-    return kind(before) == "DequantizeLinear" and "QuantizeLinear" in map(kind, after)
+        after += node.outputs[0].consumers() if op_type(node) in _PASSED else ()
+    return op_type(before) == "DequantizeLinear" and "QuantizeLinear" in map(op_type, after)
 
 
 def _after_activation(node: ir.Node) -> ir.Value:
     value = node.outputs[0]
     readers = value.consumers()
-    return readers[0].outputs[0] if len(readers) == 1 and kind(readers[0]) in _FUSED else value
+    return readers[0].outputs[0] if len(readers) == 1 and op_type(readers[0]) in _FUSED else value

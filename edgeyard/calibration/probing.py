@@ -6,10 +6,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from edgeyard.bundle import Tensors
-from edgeyard.passes.contract import Journal
-from edgeyard.passes.lower_deform_conv import lower_deform_conv
+from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.lower.deform_conv import lower_deform_conv
 from edgeyard.runtimes.onnx_runtime import Session
-from edgeyard.targets import TARGETS
+from edgeyard.runtimes.target import TARGETS
 
 # Gives the per-frame graph's inputs, one sample at a time, and the same ones on each call.
 Feeds = Callable[[], Iterable[Tensors]]
@@ -25,5 +25,5 @@ def exposing(model: ir.Model, names: Iterable[str]) -> Session:
 def float_session(scratch: ir.Model) -> Session:
     """For an FP32 graph that was lowered for any target. It changes `scratch`."""
     RemoveUnusedNodesPass()(scratch)
-    Journal(scratch).apply(lower_deform_conv(TARGETS["onnxruntime"]))
+    PassManager(scratch).apply(lower_deform_conv(TARGETS["onnxruntime"]))
     return Session(ir.to_proto(scratch).SerializeToString(), optimise=True)

@@ -9,8 +9,8 @@ from edgeyard.calibration.half import LARGEST_HALF
 from edgeyard.calibration.layers import new_constant
 from edgeyard.calibration.overflow import SAFE, SMALLEST_NORMAL, Peaks
 from edgeyard.errors import VerificationError
-from edgeyard.passes import nodes
-from edgeyard.passes.nodes import constant, is_float, kind, operand
+from edgeyard.passes.core import nodes
+from edgeyard.passes.core.nodes import constant, is_float, op_type, operand
 
 # Their result scales as all their inputs do, or as their first input does.
 _LIKE_ALL = frozenset({"Add", "Concat", "Max", "Min", "Sub", "Sum", "Where"})
@@ -57,12 +57,12 @@ class _Rescaler:
     def _at_true_size(self, node: ir.Node) -> None:
         for index, value in enumerate(node.inputs):
             if value is not None and self._shifts.get(value):
-                if kind(node) not in _SATURATING:
+                if op_type(node) not in _SATURATING:
                     self._require_fits(value, f"read by {node.name}")
                 self._bring(node, index, 0)
         for value in node.outputs:
-            if not all(kind(reader) in _SATURATING for reader in value.consumers()):
-                self._require_fits(value, f"the result of {kind(node)}")
+            if not all(op_type(reader) in _SATURATING for reader in value.consumers()):
+                self._require_fits(value, f"the result of {op_type(node)}")
 
     def _require_fits(self, value: ir.Value, role: str) -> None:
         if (peak := self._peaks.of(value)) > LARGEST_HALF:
@@ -74,7 +74,7 @@ class _Rescaler:
 
     def _shift(self, node: ir.Node) -> int | None:
         """Scale the node's inputs so that it stays in range. Returns its result's halvings."""
-        op, needed = kind(node), _halvings(self._peaks.within(node))
+        op, needed = op_type(node), _halvings(self._peaks.within(node))
         floats = [i for i, x in enumerate(node.inputs) if x is not None and is_float(x)]
         have = [self._shifts.get(x, 0) if x else 0 for x in node.inputs]
         if op in _LIKE_ALL or op in _LIKE_FIRST:

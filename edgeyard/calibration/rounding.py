@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import lapack
 
-from edgeyard.calibration.statistics import Moments, in_blocks
+from edgeyard.calibration.observers import Moments, in_blocks
 from edgeyard.calibration.weight_pairs import LARGEST_PAIR, largest_allowed, pair_sums
 
 LEVELS = 127

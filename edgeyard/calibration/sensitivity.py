@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeyard.calibration.probing import Feeds, float_session
-from edgeyard.passes import cost
+from edgeyard.passes.core import cost
 from edgeyard.tasks.metrics.agreement import Rules
 from edgeyard.tasks.metrics.tensors import TensorScorer
 
@@ -28,7 +28,7 @@ class Rounding:
 
 
 @dataclass(frozen=True)
-class Suspect:
+class LayerSensitivity:
     """Nodes that are kept in a higher precision together, with the squared error that it saves."""
 
     names: tuple[str, ...]
@@ -91,7 +91,9 @@ def _switch(graph: ir.Graph, value: ir.Value, steps: Sequence[Step], switch: ir.
 _UNCHANGED: Sequence[Step] = [("Identity", [], {})]
 
 
-def by_worth(suspects: Collection[Suspect]) -> list[Suspect]:
+def by_worth(sensitivities: Collection[LayerSensitivity]) -> list[LayerSensitivity]:
     """First those that save the most error for the work that they move out of low precision."""
-    overhead = sum(suspect.macs for suspect in suspects) / len(suspects) / 20 + 1
-    return sorted(suspects, key=lambda suspect: -suspect.error / (suspect.macs + overhead))
+    overhead = sum(sensitivity.macs for sensitivity in sensitivities) / len(sensitivities) / 20 + 1
+    return sorted(
+        sensitivities, key=lambda sensitivity: -sensitivity.error / (sensitivity.macs + overhead)
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeyard.calibration.layers import LAYER_KINDS, Layer
-from edgeyard.passes.nodes import constant, kind, operand, optional
+from edgeyard.passes.core.nodes import constant, op_type, operand, optional
 from edgeyard.runtimes.saturation import CANNOT_SATURATE, is_quantised_op
 
 LARGEST_PAIR = 128
@@ -45,7 +45,7 @@ def saturation_facts(graph: ir.Graph) -> dict[str, str]:
 
 
 def _is_safe(node: ir.Node) -> bool:
-    if kind(node) not in ("QuantizeLinear", "DequantizeLinear"):
+    if op_type(node) not in ("QuantizeLinear", "DequantizeLinear"):
         return False
     weight, zero = constant(operand(node, 0)), constant(optional(node, 2))
     if weight is None:
@@ -53,7 +53,7 @@ def _is_safe(node: ir.Node) -> bool:
     if weight.dtype != np.int8 or zero is None or zero.any():
         return False
     return all(
-        kind(reader) in LAYER_KINDS and index == 1 and _pairs_fit(Layer(reader), weight)
+        op_type(reader) in LAYER_KINDS and index == 1 and _pairs_fit(Layer(reader), weight)
         for reader, index in node.outputs[0].uses()
     )
 

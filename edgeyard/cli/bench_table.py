@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from edgeyard.benchmarks.results import STAGES, STATIC, Device, Latency, Power, Report, Result
 from edgeyard.cli.tables import print_table
-from edgeyard.errors import some
+from edgeyard.errors import format_list
 from edgeyard.manifest import UNTRAINED
 
 Rows = Iterator[tuple[str, str]]
@@ -43,7 +43,7 @@ def print_report(report: Report) -> None:
 def fallback_note(core: int, layers: tuple[str, ...]) -> str:
     if not layers:
         return f"Every layer runs on DLA {core}."
-    return f"These layers fell back from DLA {core} to the GPU: {some(layers, len(layers))}"
+    return f"These layers fell back from DLA {core} to the GPU: {format_list(layers, len(layers))}"
 
 
 def _spread(latency: Latency) -> str:
@@ -122,7 +122,8 @@ def _notes(result: Result) -> Iterator[str]:
         yield UNTRAINED
     if result.thermal.throttled:
         yield (
-            f"THROTTLED by {some(result.thermal.throttled_by)}, so the times are too long. Cool "
+            f"THROTTLED by {format_list(result.thermal.throttled_by)}, so the times are too "
+            "long. Cool "
             "the board, or choose a lower power mode."
         )
     if len(result.samples_ms["inference"]) < 100:

@@ -28,8 +28,8 @@ def info(
 
 def doctor() -> None:
     """Say what this machine can export, run and measure, and how to mend each gap."""
-    from edgeyard.benchmarks.doctor import examine
     from edgeyard.cli import tables
+    from edgeyard.reports.doctor import examine
 
     findings = list(examine())
     tables.print_table((x.ability, "yes" if x.works else "no", x.detail) for x in findings)

@@ -143,8 +143,8 @@ def export(
     edgeyard export ewasr_resnet18_imu --weights weights.pth --target oak -o ewasr-oak
     edgeyard export net.py:build --weights best.ckpt --input x:1x3x224x224 -o net
     """
-    from edgeyard import targets
     from edgeyard.cli import tables
+    from edgeyard.runtimes import target as targets
 
     options = {
         "options": arguments.settings(settings or []),

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 import typer
 
 if TYPE_CHECKING:
-    from edgeyard.benchmarks.remote.job import Job
+    from edgeyard.remote.job import Job
 
 _OUTPUTS = ("json", "markdown", "junit", "out")
 _DATA = ("data", "horizon", "radar")
@@ -48,7 +48,7 @@ def _holds_paths(annotation: Any) -> bool:
 def _job(context: Any, command: Callable[..., None]) -> "Job":
     """The command line as it was typed, less `--host`."""
     from edgeyard.benchmarks import documents
-    from edgeyard.benchmarks.remote.job import Job, Word
+    from edgeyard.remote.job import Job, Word
 
     job = Job([Word(context.info_name)])
     if context.params.get("emulate"):
@@ -66,8 +66,8 @@ def _job(context: Any, command: Callable[..., None]) -> "Job":
 
 
 def _add(job: "Job", parameter: Any, given: Any, annotation: Any) -> None:
-    from edgeyard.benchmarks.remote.job import Word
-    from edgeyard.tasks.data_sets import files_of
+    from edgeyard.data.data_sets import files_of
+    from edgeyard.remote.job import Word
 
     if isinstance(given, bool):
         job.words.append(Word((parameter.opts if given else parameter.secondary_opts)[0]))
@@ -84,7 +84,7 @@ def _add(job: "Job", parameter: Any, given: Any, annotation: Any) -> None:
 
 
 def _run(hosts: list[str], job: "Job") -> int:
-    from edgeyard.benchmarks.remote.boards import run_on, worst_status
+    from edgeyard.remote.boards import run_on, worst_status
 
     outcomes = []
     for outcome in run_on(hosts, job):

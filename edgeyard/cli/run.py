@@ -48,13 +48,13 @@ def run(
 ) -> None:
     """Write a bundle's masks, overlays or predictions for your frames."""
     from edgeyard.cli import tables
+    from edgeyard.data.samples import Extras, Samples
     from edgeyard.runtimes.apply import apply
     from edgeyard.runtimes.backend import Settings
     from edgeyard.runtimes.camera_samples import CameraSamples
     from edgeyard.runtimes.runner import Runner
     from edgeyard.storage import printable
     from edgeyard.tasks import task_for
-    from edgeyard.tasks.samples import Extras, Samples
 
     live = source == CAMERA
     if frames and not live:
@@ -77,7 +77,7 @@ def run(
 def build(bundle: arguments.BundlePath, dla: Dla = None) -> None:
     """Build a TensorRT bundle's engine for this GPU, and check it against the probe."""
     from edgeyard.cli import bench_table, tables
-    from edgeyard.runtimes.tensor_rt import build_ahead
+    from edgeyard.targets.tensorrt.backend import build_ahead
 
     opened = edgeyard.Bundle.open(bundle)
     engine, description, facts = build_ahead(opened, dla)

@@ -105,7 +105,7 @@ def evaluate(
     """Score bundles or checkpoints: on labels, or else by agreement with the first in FP32."""
     from edgeyard.benchmarks.documents import require_writable
     from edgeyard.cli import tables
-    from edgeyard.tasks.data_sets import files_of
+    from edgeyard.data.data_sets import files_of
 
     read = (place for path in (data, radar, horizon) if path for place in files_of(path))
     require_writable([json], [*models, danger_zone, *read])

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from edgeyard.errors import some
+from edgeyard.errors import format_list
 from edgeyard.manifest import UNTRAINED, Accuracy, Attempt, Manifest, Origin, PassRecord
 
 if TYPE_CHECKING:
@@ -115,9 +115,9 @@ def _model_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
             "Frame",
             f"{_size(frame.size)}, {frame.fit}{crop}, {frame.interpolation}, {frame.layout}",
         )
-        yield "Normalised by", f"mean {some(frame.mean)}; std {some(frame.std)}"
+        yield "Normalised by", f"mean {format_list(frame.mean)}; std {format_list(frame.std)}"
         if task.classes:
-            yield "Classes", some(task.classes, 8)
+            yield "Classes", format_list(task.classes, 8)
 
 
 def _target_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
@@ -125,13 +125,13 @@ def _target_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     precision = manifest.precision + rest
     yield "Target", f"{manifest.target}, {precision}, opset {manifest.opset}"
     if manifest.approximations:
-        yield "Within the budget", some(manifest.approximations)
+        yield "Within the budget", format_list(manifest.approximations)
     if manifest.kept_layers:
-        yield "Kept more precise", some(manifest.kept_layers)
-    yield "Graph inputs", some(manifest.inputs, 9)
+        yield "Kept more precise", format_list(manifest.kept_layers)
+    yield "Graph inputs", format_list(manifest.inputs, 9)
     if manifest.static_inputs:
-        yield "Computed once for", some(manifest.static_inputs, 9)
-    yield "Graph outputs", some(manifest.outputs, 9)
+        yield "Computed once for", format_list(manifest.static_inputs, 9)
+    yield "Graph outputs", format_list(manifest.outputs, 9)
     if manifest.target_facts:
         facts = (
             f"{name.removesuffix('_bytes')} {int(value) / 1e6:.1f} MB"
@@ -139,7 +139,7 @@ def _target_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
             else f"{name} {value}"
             for name, value in manifest.target_facts.items()
         )
-        yield "Target facts", some(facts, 99)
+        yield "Target facts", format_list(facts, 99)
 
 
 def _short(count: int) -> str:
@@ -207,13 +207,13 @@ def _print_near_misses(manifest: Manifest) -> None:
         modules[miss.pass_name, miss.reason][miss.module] = None
     print("Near misses" if modules else "No near misses")
     for (name, reason), places in modules.items():
-        print(f"  {name}: {reason}\n    in {some(places, len(places))}")
+        print(f"  {name}: {reason}\n    in {format_list(places, len(places))}")
 
 
 def _verification_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     verification = manifest.verification
     for check in verification.checks:
-        errors = some((f"{name} {error:.1e}" for name, error in check.errors.items()), 9)
+        errors = format_list((f"{name} {error:.1e}" for name, error in check.errors.items()), 9)
         samples = "the probe" + (f" and {check.samples - 1} of yours" if check.samples > 1 else "")
         limit = f"limit {check.limit:.2g}" if check.limit else "no limit on the tensors"
         yield check.how.capitalize(), f"by {check.by} on {samples}: error {errors} ({limit})"

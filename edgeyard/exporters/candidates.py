@@ -13,12 +13,12 @@ from tempfile import mkdtemp
 import numpy as np
 
 from edgeyard.bundle import GRAPH, Bundle, Tensors, seal
-from edgeyard.calibration.reducers import Reducer
+from edgeyard.calibration.converters import PrecisionConverter
 from edgeyard.calibration.weight_pairs import saturation_facts
 from edgeyard.errors import PrerequisiteError, VerificationError
 from edgeyard.exporters.staging import save_graph, with_stored_probe
 from edgeyard.manifest import Check
-from edgeyard.passes import cost
+from edgeyard.passes.core import cost
 from edgeyard.runtimes import emulator
 from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.runner import open_backend
@@ -36,23 +36,23 @@ _TIMING_S, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.7, 7, 200
 
 class Candidate:
     def __init__(
-        self, base: Bundle, reducer: Reducer, kept: Collection[str], scratch: Path
+        self, base: Bundle, converter: PrecisionConverter, kept: Collection[str], scratch: Path
     ) -> None:
-        self.reducer, self.kept = reducer, tuple(kept)
-        self.reduced = reduced = reducer.convert(kept)
+        self.converter, self.kept = converter, tuple(kept)
+        self.reduced = reduced = converter.convert(kept)
         folder, manifest = Path(mkdtemp(dir=scratch)), base.manifest
         files = dict(manifest.files)
-        if reduced.model is not reducer.model or reducer.precision == "int8":
+        if reduced.model is not converter.model or converter.precision == "int8":
             save_graph(reduced.model, folder / GRAPH, manifest.model.untrained)
             del files[GRAPH]
         for name in files:
             shutil.copyfile(base.path / name, folder / name)
-        saturates = reducer.target.int8.saturating_pairs
+        saturates = converter.target.int8.saturating_pairs
         changes = {
-            "precision": reducer.precision,
-            "floats": reducer.floats,
+            "precision": converter.precision,
+            "floats": converter.floats,
             "fp32_nodes": reduced.fp32_nodes,
-            "approximations": reducer.forms,
+            "approximations": converter.forms,
             "kept_layers": self.kept,
             "layers": tuple(cost.layers(reduced.model.graph)),
             "files": files,
@@ -65,15 +65,15 @@ class Candidate:
     @cached_property
     def backend(self) -> Backend:
         """The target itself on a CPU, and otherwise the emulator."""
-        return open_backend(self.bundle, Settings(cache=False), not self.reducer.target.on_host)
+        return open_backend(self.bundle, Settings(cache=False), not self.converter.target.on_host)
 
     def infer(self, feeds: Tensors) -> Tensors:
         return self.backend.infer(feeds)
 
     @property
     def estimated_cost(self) -> float:
-        low, share = _RELATIVE_COST[self.reducer.precision], self.reduced.share
-        rest = self.reducer.floats if self.reducer.precision == "int8" else "fp32"
+        low, share = _RELATIVE_COST[self.converter.precision], self.reduced.share
+        rest = self.converter.floats if self.converter.precision == "int8" else "fp32"
         return share * low + (1 - share) * _RELATIVE_COST[rest]
 
     @property
@@ -82,9 +82,9 @@ class Candidate:
 
     def verify(self, cases: Sequence[Case], limit: float | None) -> Check:
         """Compare with the source model. Raises `Mismatch` past the limit."""
-        on_host, by = self.reducer.target.on_host, self.backend.description
+        on_host, by = self.converter.target.on_host, self.backend.description
         # Before any layer is kept, since keeping layers could hide a runtime's bug.
-        if on_host and self.reducer.precision != "fp32" and not self.kept:
+        if on_host and self.converter.precision != "fp32" and not self.kept:
             self._emulated(cases, limit)
         return compare(self.infer, cases, limit, "executed" if on_host else "emulated", by)
 
@@ -92,7 +92,7 @@ class Candidate:
         """The cases with the emulator's outputs as expected. The runtime must match them."""
         if self._held is not None:
             return self._held
-        precision, runs = self.reducer.precision, 1
+        precision, runs = self.converter.precision, 1
         floor = limit if limit and limit != LIMITS[precision] else LEAST_TOLERANCE  # --tolerance
         emulated, twin = emulator.open_backend(self.bundle, Settings()), None
         if precision == "int8":
@@ -101,11 +101,11 @@ class Candidate:
             runs = int(np.clip(_DITHERING_EFFORT / (macs + 1), _FEWEST_RUNS, _MOST_RUNS))
         self._held = against_emulator(emulated.infer, twin, cases, floor, runs)
         try:
-            if self.reducer.target.on_host:
+            if self.converter.target.on_host:
                 compare(self.infer, self._held, None, "executed", self.backend.description)
         except Mismatch as mismatch:
             raise VerificationError(
-                f"{self.backend.description} computes the {self.reducer.label} graph differently "
+                f"{self.backend.description} computes the {self.converter.label} graph differently "
                 f"from the emulator: on {mismatch.case.name}, {mismatch.problem}, which is more "
                 "than rounding explains. Try another --target or --precision."
             ) from None
@@ -116,9 +116,9 @@ class Candidate:
 
         That is the emulator's result, or the source's where a limit holds a float graph to it.
         """
-        if self.reducer.precision != "fp32":
+        if self.converter.precision != "fp32":
             held = self._emulated(cases, check.limit)
-            if check.limit and self.reducer.precision != "int8":
+            if check.limit and self.converter.precision != "int8":
                 held = [replace(x, expected=y.expected) for x, y in zip(held, cases, strict=True)]
             cases = held
         inputs, limit = self.bundle.probe(whole_model=True)[0], check.limit or LEAST_TOLERANCE
@@ -143,7 +143,7 @@ class Candidate:
 
 def time_in_turns(candidates: Sequence[Candidate], cases: Sequence[Case]) -> None:
     """Set each one's `milliseconds`, if the target is at hand."""
-    if not candidates[0].reducer.target.on_host:
+    if not candidates[0].converter.target.on_host:
         return _time_on_device(candidates, cases)
     times = _rounds([each.backend for each in candidates], cases[-1])
     for candidate, milliseconds in zip(candidates, times, strict=True):

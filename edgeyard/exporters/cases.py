@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.data.samples import Extras, Samples, spread
 from edgeyard.exporters import probe
 from edgeyard.exporters.output_rules import output_rules
-from edgeyard.exporters.source import Source
+from edgeyard.exporters.sources.source import Source
 from edgeyard.manifest import TensorSpec
-from edgeyard.passes import cost
+from edgeyard.passes.core import cost
 from edgeyard.tasks.base import Inputs, Task, TensorTask
 from edgeyard.tasks.metrics.agreement import LIMITS, part_errors
-from edgeyard.tasks.samples import Extras, Samples, spread
 from edgeyard.verification.compare import Case, is_finite
 from edgeyard.verification.tolerances import allowing
 
@@ -100,4 +100,4 @@ def _case(source: Source, name: str, inputs: Inputs) -> Case:
     task = _task(source)
     given = task.source_inputs(inputs)
     kept = given if source.unrounded else {}
-    return Case(name, task.prepare(inputs), source.evaluate(given), source_feeds=kept)
+    return Case(name, task.preprocess(inputs), source.evaluate(given), source_feeds=kept)

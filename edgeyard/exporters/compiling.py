@@ -9,13 +9,13 @@ import onnx_ir as ir
 from edgeyard.bundle import Bundle
 from edgeyard.errors import needs_extra
 from edgeyard.manifest import Check
-from edgeyard.targets import Target
+from edgeyard.runtimes.target import Target
 from edgeyard.verification.compare import Case
 
 # The CPU targets compile as they load, which verification has done.
 _STEPS = {
-    "tensorrt": "edgeyard.exporters.tensor_rt:compile_bundle",
-    "oak": "edgeyard.exporters.oak:compile_bundle",
+    "tensorrt": "edgeyard.targets.tensorrt.compile:compile_bundle",
+    "oak": "edgeyard.targets.oak.compile:compile_bundle",
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from edgeyard.bundle import Bundle
 from edgeyard.errors import needs_extra
-from edgeyard.exporters import reuse
+from edgeyard.exporters import cache as reuse
 from edgeyard.storage import PathLike
 
 

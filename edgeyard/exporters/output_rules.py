@@ -17,7 +17,15 @@ from onnx.reference import ReferenceEvaluator
 
 from edgeyard.bundle import Tensors
 from edgeyard.manifest import OutputPart, OutputRule
-from edgeyard.passes.nodes import attribute, constant, dims, is_float, kind, operand, operands
+from edgeyard.passes.core.nodes import (
+    attribute,
+    constant,
+    dims,
+    is_float,
+    op_type,
+    operand,
+    operands,
+)
 from edgeyard.tasks.metrics.agreement import centred, select
 
 _UNIT_RANGE = frozenset({"HardSigmoid", "Sigmoid", "Softmax"})
@@ -88,9 +96,9 @@ def _row_orders(graph: ir.Graph) -> dict[ir.Value, tuple[str, int]]:
     """The tensors whose rows a TopK or an NMS orders: which of the two, and along which axis."""
     orders: dict[ir.Value, tuple[str, int]] = {}
     for node in graph:
-        if kind(node) == "TopK" and (rank := len(dims(node.outputs[0]))):
+        if op_type(node) == "TopK" and (rank := len(dims(node.outputs[0]))):
             orders |= dict.fromkeys(node.outputs, ("TopK", attribute(node, "axis", -1) % rank))
-        elif kind(node) == "NonMaxSuppression":
+        elif op_type(node) == "NonMaxSuppression":
             orders[node.outputs[0]] = ("NMS", 0)
         elif source := next((x for x in operands(node) if x in orders), None):
             ordered_by, axis = orders[source]
@@ -114,9 +122,9 @@ def _trace(value: ir.Value, depth: int, trace: Callable[..., np.ndarray]) -> np.
     if (array := constant(value)) is not None:
         return np.stack([np.zeros(array.shape), np.abs(array)], -1)
     own = zlib.crc32((value.name or "").encode())
-    if not is_float(value) and kind(node) != "QuantizeLinear" and value.dtype is not None:
+    if not is_float(value) and op_type(node) != "QuantizeLinear" and value.dtype is not None:
         return np.array([own, _WHOLE])
-    op = kind(node)
+    op = op_type(node)
     if node is None or depth > _DEEPEST or op in _UNIT_RANGE:
         return np.array([own, 1 if op in _UNIT_RANGE else _UNBOUNDED])
 
@@ -150,7 +158,7 @@ def _picked(node: ir.Node, plane: np.ndarray) -> list[np.ndarray]:
     for x in operands(node)[1:]:
         given = constant(x)
         feeds[x.name] = np.zeros([n or 1 for n in dims(x)], np.int64) if given is None else given
-    if kind(node) == "GatherElements":  # the reference takes at most 32 along its axis
+    if op_type(node) == "GatherElements":  # the reference takes at most 32 along its axis
         return [np.take_along_axis(plane, feeds.popitem()[1], attribute(node, "axis", 0))]
     assert node.graph is not None
     evaluator: Any = ReferenceEvaluator(ir.to_proto(node), opsets=dict(node.graph.opset_imports))
@@ -162,7 +170,7 @@ def _bound(node: ir.Node, given: Sequence[np.ndarray]) -> np.ndarray | float:
     first, *others = (np.where(x[..., 1] == _WHOLE, _UNBOUNDED, x[..., 1]) for x in given)
     fixed = constant(node.inputs[1]) if others else None
     with np.errstate(all="ignore"):
-        match kind(node):
+        match op_type(node):
             case "Mul":
                 return np.nan_to_num(first * others[0], nan=_UNBOUNDED, posinf=_UNBOUNDED)
             case "Div" if fixed is not None:
@@ -171,7 +179,7 @@ def _bound(node: ir.Node, given: Sequence[np.ndarray]) -> np.ndarray | float:
                 return first**fixed
             case "Sqrt":
                 return np.sqrt(first)
-    return first if kind(node) in ("Clip", "Relu") else _UNBOUNDED
+    return first if op_type(node) in ("Clip", "Relu") else _UNBOUNDED
 
 
 def _best_division(

@@ -10,25 +10,25 @@ from types import SimpleNamespace
 from typing import Any
 
 from edgeyard import bundle as bundles
-from edgeyard import targets
 from edgeyard.bundle import Bundle
-from edgeyard.errors import InputError, VerificationError, needs_extra, some
+from edgeyard.data.samples import Extras
+from edgeyard.errors import InputError, VerificationError, format_list, needs_extra
 from edgeyard.exporters.cases import users_cases, with_probe
 from edgeyard.exporters.compiling import Compiled, Job, compile_step
-from edgeyard.exporters.onnx_source import onnx_source
-from edgeyard.exporters.own_task import with_task
 from edgeyard.exporters.precision import set_precision
 from edgeyard.exporters.rewriting import Recipe, Rewriting, blame, keep_outputs
-from edgeyard.exporters.source import Request, Source
+from edgeyard.exporters.sources.onnx_source import onnx_source
+from edgeyard.exporters.sources.own_task import with_task
+from edgeyard.exporters.sources.source import Request, Source
 from edgeyard.exporters.staging import stage
 from edgeyard.exporters.wish import Wish
 from edgeyard.manifest import Check, TensorSpec, Verification
+from edgeyard.runtimes import target as targets
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.runner import open_backend
+from edgeyard.runtimes.target import Target
 from edgeyard.storage import PathLike
-from edgeyard.targets import Target
 from edgeyard.tasks.metrics.agreement import LIMITS
-from edgeyard.tasks.samples import Extras
 from edgeyard.verification.budget import Budget
 from edgeyard.verification.compare import Case, Mismatch, compare
 from edgeyard.verification.shares import parse_share
@@ -145,7 +145,7 @@ def _compiled(job: Job, compiled: Compiled, wish: Wish) -> Bundle:
     if bundles.CALIBRATION_CACHE in manifest.files and not manifest.dla:
         unknown.append("the budget on a DLA, which quantises every tensor")
     if silent := excluding_dead(job.cases[0], manifest.tolerance, manifest.precision)[1]:
-        unknown.append(f"{some(silent)} on a device, since the probe leaves that near zero")
+        unknown.append(f"{format_list(silent)} on a device, since the probe leaves that near zero")
     verification = Verification(
         checks=(*found.checks, *compiled.checks),
         user_samples=len(job.cases) - 1,
@@ -168,7 +168,8 @@ def _static(source: Source, asked: Sequence[str] | None) -> Sequence[str]:
     names = [part for name in asked for part in (prompt if name == "prompt" and prompt else [name])]
     if unknown := set(names) - set(source.examples):
         raise InputError(
-            f"The model has no input {some(unknown)}. It has {some(source.examples, 9)}."
+            f"The model has no input {format_list(unknown)}. It has "
+            f"{format_list(source.examples, 9)}."
         )
     return list(dict.fromkeys(names))
 
@@ -189,7 +190,7 @@ def _open_source(model: Any, request: Request) -> Source:
         if path.suffix.lower() == ".onnx":
             return onnx_source(path, request)
     with needs_extra("export"):
-        from edgeyard.exporters.capture.torch_source import torch_source
+        from edgeyard.exporters.sources.pytorch.torch_source import torch_source
     return torch_source(model, request)
 
 

@@ -11,29 +11,36 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeyard.bundle import Bundle, Tensors
-from edgeyard.calibration.forms import Form, leaner_forms
+from edgeyard.calibration.converters import (
+    Bf16Converter,
+    Fp16Converter,
+    Fp32Converter,
+    Int8Converter,
+    PrecisionConverter,
+)
 from edgeyard.calibration.int8 import Quantiser
 from edgeyard.calibration.layers import find_layers
 from edgeyard.calibration.probing import float_session
-from edgeyard.calibration.reducers import Bfloat, Half, Int8, Reducer, Unreduced
+from edgeyard.compression.approximations import Form, approximations_of
+from edgeyard.data import frames
+from edgeyard.data.synthetic import is_synthetic
 from edgeyard.errors import (
     InconclusiveError,
     VerificationError,
 )
-from edgeyard.exporters.dla import offer_dla
 from edgeyard.exporters.search import OverBudget, Search, Verdict
 from edgeyard.exporters.wish import Wish
 from edgeyard.manifest import Verification
-from edgeyard.passes import cost
-from edgeyard.runtimes.open_vino import has_bf16
+from edgeyard.passes.core import cost
 from edgeyard.runtimes.static_stage import StaticStage
-from edgeyard.tasks import frame_task, frames, task_for
+from edgeyard.targets.openvino.backend import has_bf16
+from edgeyard.targets.tensorrt.dla import offer_dla
+from edgeyard.tasks import frame_task, task_for
 from edgeyard.tasks.base import Inputs, Task
 from edgeyard.tasks.metrics.agreement import LIMITS
 from edgeyard.tasks.settings import adjusted
-from edgeyard.tasks.synthetic import is_synthetic
 from edgeyard.verification.compare import Case, compare
-from edgeyard.verification.examiner import Examiner
+from edgeyard.verification.evaluator import Evaluator
 from edgeyard.verification.layers import first_diverging_layer
 from edgeyard.verification.splits import Part, split
 
@@ -43,7 +50,11 @@ CALIBRATION_EFFORT, FEWEST_CALIBRATED, MOST_CALIBRATED = 1e12, 32, 256
 # The folds are checked by themselves first, so that a budget cannot hide a wrong one.
 _FOLDS_LIMIT = 10 * LIMITS["fp32"]
 _SLOW_RESIZING = ("area", "pillow-bilinear", "pillow-bicubic")
-_FLOATS: dict[str, type[Reducer]] = {"fp32": Unreduced, "fp16": Half, "bf16": Bfloat}
+_FLOATS: dict[str, type[PrecisionConverter]] = {
+    "fp32": Fp32Converter,
+    "fp16": Fp16Converter,
+    "bf16": Bf16Converter,
+}
 
 
 def set_precision(
@@ -84,7 +95,7 @@ class _Run:
         by = f"{exact.description} (FP32, before reducing)"
         limit = max(wish.tolerance or 0, _FOLDS_LIMIT)
         self.folds = compare(exact.infer, cases, limit, "executed", by)
-        self._calibration = self._tested = examiner = None
+        self._calibration = self._tested = evaluator = None
         self._doubt = "it needs --data"
         if wish.data:
             log.info("Reading the data")
@@ -95,36 +106,36 @@ class _Run:
             self._doubt = "there are no samples to test it on"
         if self._tested:
             log.info("Scoring FP32 on %d samples", len(self._tested.indices))
-            examiner = Examiner(
+            evaluator = Evaluator(
                 self._task,
                 self._tested,
-                lambda x: exact.infer(self._prepare(x)),
+                lambda x: exact.infer(self._preprocess(x)),
                 wish.budget,
                 scratch,
                 _excuse_for_labels(wish, base),
                 needs_objects=not base.manifest.model.untrained,
             )
-            self._doubt = examiner.shortfall() or ""
+            self._doubt = evaluator.shortfall() or ""
         self._measured = not self._doubt and not wish.budget.lifted
         if wish.budget.unlimited and wish.data:
             self._doubt = ""
         self.search = Search(
             base,
             cases,
-            self._prepare,
-            examiner,
+            self._preprocess,
+            evaluator,
             not self._doubt,
             wish.tolerance,
             wish.float_share,
             scratch,
         )
 
-    def _prepare(self, inputs: Inputs, task: Task | None = None) -> Tensors:
-        feeds = (task or self._task).prepare(inputs)
+    def _preprocess(self, inputs: Inputs, task: Task | None = None) -> Tensors:
+        feeds = (task or self._task).preprocess(inputs)
         return self._static(feeds) if self._static else feeds
 
     def _feeds(self, part: Part | None) -> Iterator[Tensors]:
-        return (self._prepare(each.inputs) for each in (part.read(self._most) if part else ()))
+        return (self._preprocess(each.inputs) for each in (part.read(self._most) if part else ()))
 
     def _all_feeds(self) -> Iterator[Tensors]:
         """Nothing is fitted to these. They show where a short float overflows."""
@@ -150,7 +161,7 @@ class _Run:
             self.search.skip(name, f"not tried: {obstacle}")
         return [usual, *(name for name in others if name not in obstacles)]
 
-    def ways(self, precision: str) -> Iterator[Reducer]:
+    def ways(self, precision: str) -> Iterator[PrecisionConverter]:
         target, automatic = self._wish.target, self._wish.precision == "auto"
         if precision != "int8":
             yield _FLOATS[precision](self._model, target, self._all_feeds, self._cases[0].rules)
@@ -164,17 +175,17 @@ class _Run:
         # Only a measured gain and a measured cost can justify these.
         if automatic and target.on_host and self._measured:
             log.info("Looking for leaner forms")
-            forms += leaner_forms(self._model, feeds, samples)
+            forms += approximations_of(self._model, feeds, samples)
         for model, names in forms:
             log.info("Calibrating %s on %d samples", ", ".join(["int8", *names]), samples)
             quantiser = Quantiser(model, target.int8, feeds, self._cases[0].rules)
-            yield from (Int8(quantiser, target, feeds, kind, names) for kind in floats)
+            yield from (Int8Converter(quantiser, target, feeds, kind, names) for kind in floats)
 
     def with_quick_resizing(self, verdict: Verdict) -> Verdict:
         """For a small model, resizing a frame as in training can take as long as the graph."""
-        candidate, examiner, wish = verdict.candidate, self.search.examiner, self._wish
+        candidate, evaluator, wish = verdict.candidate, self.search.evaluator, self._wish
         spec = candidate.bundle.manifest.task
-        if not (spec and examiner and self._measured and wish.may_resize_quickly):
+        if not (spec and evaluator and self._measured and wish.may_resize_quickly):
             return verdict
         assert self._tested is not None
         shape = next(self._tested.read(1)).inputs["image"].shape
@@ -183,11 +194,13 @@ class _Run:
         if not resized or spec.frame.interpolation not in _SLOW_RESIZING:
             return verdict  # frames that need no resizing would test nothing
         quick = frame_task(adjusted(spec, {"interpolation": "quick"}), candidate.bundle.file)
-        accuracy, problem = self.search.examine(candidate.infer, partial(self._prepare, task=quick))
+        accuracy, problem = self.search.evaluate(
+            candidate.infer, partial(self._preprocess, task=quick)
+        )
         self.search.record(candidate, problem or "holds", accuracy, ", quick resizing")
         if problem:
             return verdict
-        forms = (*candidate.reducer.forms, "quick resizing")
+        forms = (*candidate.converter.forms, "quick resizing")
         manifest = candidate.bundle.manifest.model_copy(
             update={"task": quick.spec, "approximations": forms}
         )
@@ -205,22 +218,24 @@ def _excuse_for_labels(wish: Wish, base: Bundle) -> str | None:
 
 
 def _explain(verdict: Verdict, tolerance: float | None) -> str:
-    reducer, mismatch = verdict.candidate.reducer, verdict.mismatch
-    if mismatch and isinstance(reducer, Half):
-        full, half = reducer.in_range[0], verdict.candidate.reduced.model
+    converter, mismatch = verdict.candidate.converter, verdict.mismatch
+    if mismatch and isinstance(converter, Fp16Converter):
+        full, half = converter.in_range[0], verdict.candidate.reduced.model
         layer = first_diverging_layer(full, half, mismatch.case.feeds, tolerance or LIMITS["fp16"])
-        step = "Use --precision fp32, rescale" if "fp32" in reducer.target.precisions else "Rescale"
+        step = (
+            "Use --precision fp32, rescale" if "fp32" in converter.target.precisions else "Rescale"
+        )
         return (
             f"{mismatch} In FP16 it first diverged at {layer or 'its outputs'}. {step} that layer, "
             "raise --tolerance, or give --data enough frames for the budget to judge by."
         )
-    lead = mismatch or f"{reducer.label} misses the budget: {verdict.problem}."
+    lead = mismatch or f"{converter.label} misses the budget: {verdict.problem}."
     limit = "--tolerance" if mismatch else "--max-drop"
     if "objects lost" in (verdict.problem or ""):
         limit += " and --max-lost"
-    if not (suspects := reducer.suspects()):
+    if not (sensitivities := converter.sensitivities()):
         return f"{lead} Raise {limit}, or use another --target."
-    worst = max(suspects, key=lambda each: each.error)
+    worst = max(sensitivities, key=lambda each: each.error)
     return (
         f"{lead} The most sensitive layer is {worst.names[0]}, and keeping such layers in a higher "
         f"precision did not help. Use a higher --precision, or raise {limit}."

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from edgeyard.bundle import Tensors
 from edgeyard.calibration.probing import exposing
 from edgeyard.errors import EdgeyardError
-from edgeyard.passes.nodes import WEIGHTED, kind
+from edgeyard.passes.core.nodes import WEIGHTED, op_type
 from edgeyard.tasks.base import FrameTask, Inputs
 from edgeyard.tasks.metrics.agreement import Rules, select
 from edgeyard.verification import pictures
@@ -117,11 +117,11 @@ def tensor_generator(
 
 def _is_faint(model: ir.Model, feeds: Inputs) -> bool:
     """Whether the first layer, with any norm behind it, hardly responds to these inputs."""
-    first = next((node for node in model.graph if kind(node) in WEIGHTED), None)
-    if first is None or kind(first) != "Conv":
+    first = next((node for node in model.graph if op_type(node) in WEIGHTED), None)
+    if first is None or op_type(first) != "Conv":
         return False
     result = first.outputs[0]
-    if any("Normalization" in kind(reader) for reader in result.consumers()):
+    if any("Normalization" in op_type(reader) for reader in result.consumers()):
         result = result.consumers()[0].outputs[0]
     with suppress(EdgeyardError):
         (y,) = exposing(model, [result.name or ""]).infer(feeds).values()

@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from edgeyard.bundle import Tensors
-from edgeyard.errors import CompileError, InputError, some
-from edgeyard.exporters.source import Source
+from edgeyard.errors import CompileError, InputError, format_list
+from edgeyard.exporters.sources.source import Source
 from edgeyard.manifest import TaskSpec
-from edgeyard.passes import cost
-from edgeyard.passes.camera import camera_inputs
-from edgeyard.passes.clean_up import clean_up
-from edgeyard.passes.constants import fold_constants
-from edgeyard.passes.contract import Journal
-from edgeyard.passes.folding import apply_folds
-from edgeyard.passes.lowering import apply_lowerings
-from edgeyard.passes.static_inputs import StaticSplit
+from edgeyard.passes.core import cost
+from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.fold.constants import fold_constants
+from edgeyard.passes.fold.folding import apply_folds
+from edgeyard.passes.lower.camera import camera_inputs
+from edgeyard.passes.lower.clean_up import clean_up
+from edgeyard.passes.lower.lowering import apply_lowerings
+from edgeyard.passes.lower.static_inputs import StaticSplit
 from edgeyard.runtimes import emulator
-from edgeyard.targets import TARGETS, Target
+from edgeyard.runtimes.target import TARGETS, Target
 from edgeyard.tasks.metrics import agreement
 from edgeyard.verification.compare import Case
 
@@ -32,7 +32,9 @@ def keep_outputs(source: Source, wanted: Sequence[str]) -> Source:
         return source
     names = {source.returned_as.get(name, name): name for name in source.evaluate(source.examples)}
     if unknown := [name for name in wanted if name not in names]:
-        raise InputError(f"The model has no output {some(unknown)}. It has {some(names, 9)}.")
+        raise InputError(
+            f"The model has no output {format_list(unknown)}. It has {format_list(names, 9)}."
+        )
     kept = {names[name] for name in wanted}
 
     def capture() -> ir.Model:
@@ -66,22 +68,22 @@ class Rewriting:
             )
         self.model, self.recipe = captured.clone(), recipe
         # Until its shapes are computed, the graph's size cannot be counted.
-        Journal(self.model).apply(fold_constants)
-        self.journal = Journal(self.model, after_change)
+        PassManager(self.model).apply(fold_constants)
+        self.manager = PassManager(self.model, after_change)
         self.static = StaticSplit(recipe.static_inputs)
 
     def run(self) -> "Rewriting":
-        journal, recipe = self.journal, self.recipe
+        manager, recipe = self.manager, self.recipe
         if recipe.task:
-            journal.apply(camera_inputs(recipe.task))
-        journal.apply(self.static.mark)
-        apply_folds(journal)
+            manager.apply(camera_inputs(recipe.task))
+        manager.apply(self.static.mark)
+        apply_folds(manager)
         if recipe.static_inputs:
-            journal.apply(self.static.split)
+            manager.apply(self.static.split)
         if self.static.model:
-            apply_lowerings(Journal(self.static.model), TARGETS["onnxruntime"])
-        apply_lowerings(journal, recipe.target)
-        journal.apply(clean_up(recipe.target))
+            apply_lowerings(PassManager(self.static.model), TARGETS["onnxruntime"])
+        apply_lowerings(manager, recipe.target)
+        manager.apply(clean_up(recipe.target))
         return self
 
     def per_frame(self, feeds: Tensors) -> Tensors:

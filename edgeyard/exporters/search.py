@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from edgeyard.bundle import Bundle, Tensors
-from edgeyard.calibration.reducers import Reducer
+from edgeyard.calibration.converters import PrecisionConverter
 from edgeyard.calibration.sensitivity import by_worth
 from edgeyard.errors import CompileError, VerificationError
 from edgeyard.exporters.candidates import Candidate, time_in_turns
 from edgeyard.manifest import Accuracy, Attempt, Check
-from edgeyard.passes import cost
+from edgeyard.passes.core import cost
 from edgeyard.tasks.base import Inputs
 from edgeyard.tasks.metrics.agreement import LIMITS
 from edgeyard.verification.budget import excess
 from edgeyard.verification.compare import Case, Evaluate, Mismatch
-from edgeyard.verification.examiner import Examiner, NotFinite
+from edgeyard.verification.evaluator import Evaluator, NotFinite
 
 log = logging.getLogger("edgeyard")
 # Each repair keeps enough layers to leave this share of the squared error.
@@ -49,8 +49,8 @@ class OverBudget(Exception):
 class Search:
     base: Bundle
     cases: Sequence[Case]
-    prepare: Callable[[Inputs], Tensors]
-    examiner: Examiner | None
+    preprocess: Callable[[Inputs], Tensors]
+    evaluator: Evaluator | None
     # Whether the budget bounds the answers well enough to stand in for a limit on the tensors.
     conclusive: bool
     tolerance: float | None
@@ -58,17 +58,17 @@ class Search:
     scratch: Path
     attempts: list[Attempt] = field(default_factory=list)
 
-    def fastest(self, reducers: Sequence[Reducer]) -> Verdict:
+    def fastest(self, converters: Sequence[PrecisionConverter]) -> Verdict:
         """Test from the fastest on. Retry one that fails with more layers in a higher precision."""
-        racing = len(reducers) > 1
-        waiting = [first for each in reducers if (first := self._first(each, racing))]
-        repairs = {first.reducer: self._repairs(first) for first in waiting}
-        failures: dict[Reducer, Verdict] = {}
+        racing = len(converters) > 1
+        waiting = [first for each in converters if (first := self._first(each, racing))]
+        repairs = {first.converter: self._repairs(first) for first in waiting}
+        failures: dict[PrecisionConverter, Verdict] = {}
         if racing:
             log.info("Timing %d graphs", len(waiting))
             time_in_turns(waiting, self.cases)
         # For each reducer, the last graph that failed.
-        failed: dict[Reducer, Candidate] = {}
+        failed: dict[PrecisionConverter, Candidate] = {}
         while True:
             waiting.sort(key=lambda each: each.price)
             verdict = self._test(candidate := waiting.pop(0))
@@ -77,17 +77,17 @@ class Search:
             if verdict.fault and not waiting:
                 raise verdict.fault
             self.record(candidate, verdict.problem, verdict.accuracy)
-            failures.setdefault(candidate.reducer, verdict)
-            failed[candidate.reducer] = candidate
-            if not verdict.fault and (repaired := self._next(repairs[candidate.reducer])):
+            failures.setdefault(candidate.converter, verdict)
+            failed[candidate.converter] = candidate
+            if not verdict.fault and (repaired := self._next(repairs[candidate.converter])):
                 waiting.append(repaired)
                 if racing:
                     self._time_beside(repaired, candidate)
             candidate.discard()
             if not waiting:
-                raise OverBudget(failures[candidate.reducer])
-        if candidate.reducer in failed and candidate.reducer.precision == "int8":
-            verdict = self._with_fewer_kept(verdict, failed[candidate.reducer], racing)
+                raise OverBudget(failures[candidate.converter])
+        if candidate.converter in failed and candidate.converter.precision == "int8":
+            verdict = self._with_fewer_kept(verdict, failed[candidate.converter], racing)
         self.record(verdict.candidate, "holds", verdict.accuracy)
         for slower in waiting:
             self.record(slower, "slower, so not tested")
@@ -97,20 +97,20 @@ class Search:
     def skip(self, precision: str, reason: str) -> None:
         self.attempts.append(Attempt(precision=precision, kept=0, reduced_share=0, outcome=reason))
 
-    def _first(self, reducer: Reducer, racing: bool) -> Candidate | None:
+    def _first(self, converter: PrecisionConverter, racing: bool) -> Candidate | None:
         kept: list[str] = []
-        if self.float_share and reducer.precision == "int8":
-            left = self.float_share * cost.measure(reducer.model.graph).macs
-            for suspect in by_worth(reducer.suspects()):
-                if suspect.macs <= left:
-                    kept, left = [*kept, *suspect.names], left - suspect.macs
+        if self.float_share and converter.precision == "int8":
+            left = self.float_share * cost.measure(converter.model.graph).macs
+            for sensitivity in by_worth(converter.sensitivities()):
+                if sensitivity.macs <= left:
+                    kept, left = [*kept, *sensitivity.names], left - sensitivity.macs
         try:
-            candidate = Candidate(self.base, reducer, kept, self.scratch)
+            candidate = Candidate(self.base, converter, kept, self.scratch)
             candidate.infer(self.cases[0].feeds)
         except (CompileError, VerificationError) as error:
-            if not racing or reducer.precision == "fp32":
+            if not racing or converter.precision == "fp32":
                 raise
-            self.skip(reducer.label, f"failed: {error}")
+            self.skip(converter.label, f"failed: {error}")
             return None
         return candidate
 
@@ -127,11 +127,11 @@ class Search:
         return None
 
     def _test(self, candidate: Candidate) -> Verdict:
-        reducer = candidate.reducer
-        log.info("Testing %s, with %d layers kept", reducer.label, len(candidate.kept))
-        exact = reducer.precision == "fp32"
+        converter = candidate.converter
+        log.info("Testing %s, with %d layers kept", converter.label, len(candidate.kept))
+        exact = converter.precision == "fp32"
         limit = self.tolerance or (
-            None if self.conclusive and not exact else LIMITS[reducer.precision]
+            None if self.conclusive and not exact else LIMITS[converter.precision]
         )
         try:
             check = candidate.verify(self.cases, limit)
@@ -139,17 +139,17 @@ class Search:
             return Verdict(candidate, problem=mismatch.problem, mismatch=mismatch)
         except VerificationError as fault:
             return Verdict(candidate, problem=f"failed: {fault}", fault=fault)
-        if exact or not self.examiner:
+        if exact or not self.evaluator:
             return Verdict(candidate, check)
-        return Verdict(candidate, check, *self.examine(candidate.infer))
+        return Verdict(candidate, check, *self.evaluate(candidate.infer))
 
-    def examine(
-        self, infer: Evaluate, prepare: Callable[[Inputs], Tensors] | None = None
+    def evaluate(
+        self, infer: Evaluate, preprocess: Callable[[Inputs], Tensors] | None = None
     ) -> tuple[Accuracy | None, str | None]:
         """What that graph costs on the held-out samples, and any way it breaks the budget."""
-        assert self.examiner is not None
+        assert self.evaluator is not None
         try:
-            accuracy = self.examiner.examine(lambda x: infer((prepare or self.prepare)(x)))
+            accuracy = self.evaluator.evaluate(lambda x: infer((preprocess or self.preprocess)(x)))
         except NotFinite as error:
             return None, str(error)
         return accuracy, excess(accuracy)
@@ -162,7 +162,7 @@ class Search:
             at_stake = failed.reduced.share - holding.reduced.share
             if count == len(failed.kept) or at_stake < _WORTH_BISECTING:
                 break
-            between = Candidate(self.base, holding.reducer, holding.kept[:count], self.scratch)
+            between = Candidate(self.base, holding.converter, holding.kept[:count], self.scratch)
             if not (candidate := self._next([between])):
                 break
             if racing:
@@ -181,14 +181,14 @@ class Search:
 
     def _repairs(self, first: Candidate) -> Iterator[Candidate]:
         """With ever more of its sensitive layers in a higher precision."""
-        if not (suspects := first.reducer.suspects()):
+        if not (sensitivities := first.converter.sensitivities()):
             return
-        ranked = by_worth(suspects)
+        ranked = by_worth(sensitivities)
         left = np.cumsum([each.error for each in reversed(ranked)])[::-1]
         counts = {int((left > share * left[0]).sum()) for share in _LEFT_OF_THE_ERROR}
         for count in sorted(counts - {0, len(ranked)}):
             kept = dict.fromkeys([*first.kept, *(n for each in ranked[:count] for n in each.names)])
-            yield Candidate(self.base, first.reducer, kept, self.scratch)
+            yield Candidate(self.base, first.converter, kept, self.scratch)
 
     def _time_beside(self, candidate: Candidate, known: Candidate) -> None:
         """As a ratio to one that was timed with the others, since the machine's pace drifts."""
@@ -201,9 +201,9 @@ class Search:
     def record(
         self, candidate: Candidate, outcome: str, accuracy: Accuracy | None = None, also: str = ""
     ) -> None:
-        estimated = not candidate.reducer.target.on_host and candidate.milliseconds is None
+        estimated = not candidate.converter.target.on_host and candidate.milliseconds is None
         attempt = Attempt(
-            precision=candidate.reducer.label + also,
+            precision=candidate.converter.label + also,
             kept=len(candidate.kept),
             reduced_share=candidate.reduced.share,
             milliseconds=candidate.milliseconds,

@@ -12,10 +12,10 @@ import onnx_ir as ir
 import edgeyard
 from edgeyard.bundle import GRAPH, PROBE, STATIC_GRAPH, Bundle, Tensors, seal, write_probe
 from edgeyard.exporters.rewriting import Rewriting
-from edgeyard.exporters.source import Source
+from edgeyard.exporters.sources.source import Source
 from edgeyard.manifest import UNTRAINED, Manifest, TensorSpec
-from edgeyard.passes import cost
-from edgeyard.passes.nodes import dims
+from edgeyard.passes.core import cost
+from edgeyard.passes.core.nodes import dims
 from edgeyard.runtimes.static_stage import StaticStage
 from edgeyard.verification.compare import Case
 from edgeyard.verification.tolerances import excluding_dead
@@ -115,7 +115,7 @@ def _describe(source: Source, rewritten: Rewriting, probe: Case, tolerance: floa
         static_outputs=tuple(y.name or "" for y in static.graph.outputs) if static else (),
         task=recipe.task,
         layers=tuple(cost.layers(graph)),
-        passes=tuple(rewritten.journal.records),
-        near_misses=tuple(rewritten.journal.near_misses()),
+        passes=tuple(rewritten.manager.records),
+        near_misses=tuple(rewritten.manager.near_misses()),
         tools={name: str(sys.modules[name].__version__) for name in _TOOLS if name in sys.modules},
     )

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeyard.errors import InputError, PrerequisiteError, some
-from edgeyard.runtimes.open_vino import has_bf16
-from edgeyard.targets import Target
-from edgeyard.tasks.samples import Extras
+from edgeyard.data.samples import Extras
+from edgeyard.errors import InputError, PrerequisiteError, format_list
+from edgeyard.runtimes.target import Target
+from edgeyard.targets.openvino.backend import has_bf16
 from edgeyard.verification.budget import Budget
 
 
@@ -26,7 +26,8 @@ class Wish:
         offered = (*self.target.precisions, "auto")
         if self.precision not in offered:
             raise InputError(
-                f"The {self.target.name} target takes {some(offered, 9)}, not {self.precision}."
+                f"The {self.target.name} target takes {format_list(offered, 9)}, not "
+                f"{self.precision}."
             )
         if not self.data and (self.eval_data or self.budget not in (Budget(), Budget(lifted=True))):
             raise InputError("A budget is measured on your frames. Give them to --data.")

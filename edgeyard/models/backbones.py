@@ -7,7 +7,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from edgeyard.errors import InputError, gist
+from edgeyard.errors import InputError, first_line
 
 STRIDES = (4, 8, 16, 32)
 
@@ -91,7 +91,7 @@ def create_backbone(name: str, **options: object) -> Backbone:
         backbone = _stages(name, options)
     except (AssertionError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"'{name}' gives no feature maps at strides 4 to 32 ({gist(error)}). Name a "
+            f"'{name}' gives no feature maps at strides 4 to 32 ({first_line(error)}). Name a "
             "convolutional torchvision classifier, such as mobilenet_v2, or timm/NAME."
         ) from error
     backbone.name, backbone.options = name, options

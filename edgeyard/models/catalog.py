@@ -15,7 +15,7 @@ from pydantic import Field, ValidationError
 from torch import nn
 
 from edgeyard import storage
-from edgeyard.errors import InputError, gist, some
+from edgeyard.errors import InputError, first_line, format_list
 from edgeyard.manifest import FrameSpec, Origin, Record, TaskSpec
 from edgeyard.models.builtins import BUILTINS
 from edgeyard.models.checkpoints import local_copy, read_checkpoint
@@ -173,7 +173,9 @@ def _builtin(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
     for option, value in options.items():
         if option not in defaults:
             hint = " The input's size is set at export, by --size." if option == "size" else ""
-            raise InputError(f"{name} has no option '{option}'. It has {some(defaults, 12)}.{hint}")
+            raise InputError(
+                f"{name} has no option '{option}'. It has {format_list(defaults, 12)}.{hint}"
+            )
         if not _is_like(value, defaults[option]):
             like = json.dumps(defaults[option]).replace("null", "2").replace(" ", "")
             raise InputError(f"Option {option} takes a value like {like}, not {value!r}.")
@@ -200,12 +202,12 @@ def _from_timm(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
     architecture = name.removeprefix("timm/")
     if not timm.is_model(architecture):
         close = difflib.get_close_matches(architecture, timm.list_models())
-        raise InputError(f"timm has no model '{architecture}'. Close names: {some(close)}.")
+        raise InputError(f"timm has no model '{architecture}'. Close names: {format_list(close)}.")
     try:
         model = timm.create_model(architecture, **options)
     except Exception as error:  # the hub's client has errors of its own
         raise InputError(
-            f"timm could not create {architecture}: {gist(error)} Check the name, the --set "
+            f"timm could not create {architecture}: {first_line(error)} Check the name, the --set "
             "options and the connection to the hub, or give --weights."
         ) from error
     pretrained = options.pop("pretrained")
@@ -248,7 +250,7 @@ def _recorded_model(path: Path, checkpoint: Any) -> RecordedModel:
         recorded = RecordedModel.model_validate(record)
     except ValidationError as error:
         raise InputError(
-            f"{path} records its model wrongly: {gist(error, 3)} Save it again."
+            f"{path} records its model wrongly: {first_line(error, 3)} Save it again."
         ) from None
     name = recorded.model
     # Any other name would let the file choose code to import.

@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 
 from edgeyard import storage
-from edgeyard.errors import InputError, gist
+from edgeyard.errors import InputError, first_line
 
 DOWNLOAD_TIMEOUT_S = 60
 
@@ -51,7 +51,11 @@ def read_checkpoint(path: Path) -> Any:
             is_safetensors = file.read(9)[8:] == b"{"
         return safetensors.torch.load_file(path) if is_safetensors else _read_pickle(path)
     except Exception as error:  # a damaged pickle can raise nearly anything
-        cause = gist(str(error).rpartition("WeightsUnpickler error:")[2]) if str(error) else "empty"
+        cause = (
+            first_line(str(error).rpartition("WeightsUnpickler error:")[2])
+            if str(error)
+            else "empty"
+        )
         cause = cause.partition(". ")[0]
         unsafe = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
         if unsafe:
@@ -107,6 +111,7 @@ def _download(url: str, path: Path) -> None:
                 raise OSError("the connection closed early")
     except (OSError, http.client.HTTPException) as error:
         raise InputError(
-            f"Could not download {url.partition('?')[0]} ({gist(error)}). Fetch it another way, "
+            f"Could not download {url.partition('?')[0]} ({first_line(error)}). Fetch it another "
+            "way, "
             "and give the file to --weights."
         ) from error

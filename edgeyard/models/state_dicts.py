@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edgeyard.errors import InputError, some
+from edgeyard.errors import InputError, format_list
 from edgeyard.models.module_tree import named_modules
 
 State = dict[str, Tensor]
@@ -91,7 +91,7 @@ def _choose(copies: dict[str, State], ema: bool, key: str | None) -> tuple[str, 
         prefixes = [prefix for prefix in copies if bool(_EMA.search(prefix)) == ema] or [*copies]
     if prefixes and all(_equal(copies[prefixes[0]], copies[other]) for other in prefixes[1:]):
         return prefixes[0], copies[prefixes[0]]
-    choices = some(prefix.rstrip(".") for prefix in copies)
+    choices = format_list(prefix.rstrip(".") for prefix in copies)
     raise InputError(f"The checkpoint holds weights under {choices}. Pick one with --weights-key.")
 
 
@@ -116,7 +116,7 @@ def _require_same_tensors(state: State, wanted: State) -> None:
 def _mismatch(state: State, needed: set[str], wanted: State) -> str:
     missing = [name for name in wanted if name in needed and name not in state]
     extra = [name for name in state if name not in wanted]
-    details = f"Missing: {some(missing, 3)}. Not in the model: {some(extra, 3)}."
+    details = f"Missing: {format_list(missing, 3)}. Not in the model: {format_list(extra, 3)}."
     if _folded(training=missing, folded=extra):
         return (
             "The checkpoint was saved after folding, but the model is in training form. Give the "

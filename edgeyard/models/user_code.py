@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from edgeyard.errors import InputError, gist
+from edgeyard.errors import InputError, first_line
 
 
 def call_factory(name: str, options: dict[str, Any]) -> tuple[nn.Module, Any]:
@@ -43,7 +43,7 @@ def explain(error: BaseException) -> str:
         and "site-packages" not in frame.filename
     ]
     place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {gist(error).rstrip('.')}{place}"
+    return f"{type(error).__name__}: {first_line(error).rstrip('.')}{place}"
 
 
 def _import(location: str) -> ModuleType:

@@ -6,7 +6,7 @@ import huggingface_hub
 
 from edgeyard import storage
 from edgeyard.bundle import TOKENIZER
-from edgeyard.errors import InputError, gist
+from edgeyard.errors import InputError, first_line
 
 # MobileBERT has the same one.
 BERT_VOCABULARY = "google-bert/bert-base-uncased"
@@ -26,6 +26,6 @@ def tokenizer_file(given: Path | None, recorded: str | None) -> Path:
         return Path(huggingface_hub.hf_hub_download(BERT_VOCABULARY, TOKENIZER))
     except Exception as error:  # the hub's client has errors of its own
         raise InputError(
-            f"Could not fetch {TOKENIZER} of {BERT_VOCABULARY} from the hub ({gist(error)}). "
+            f"Could not fetch {TOKENIZER} of {BERT_VOCABULARY} from the hub ({first_line(error)}). "
             "Give a copy to --tokenizer."
         ) from error

@@ -5,15 +5,15 @@ from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 from edgeyard.bundle import Tensors
+from edgeyard.data.data_sets import FRAME_FOLDERS
+from edgeyard.data.samples import Samples
 from edgeyard.errors import InputError
 from edgeyard.manifest import UNTRAINED
 from edgeyard.runtimes.camera_samples import CameraSamples
 from edgeyard.runtimes.overlap import overlapped
 from edgeyard.runtimes.runner import Runner, require_finite
 from edgeyard.tasks.base import Inputs
-from edgeyard.tasks.data_sets import FRAME_FOLDERS
 from edgeyard.tasks.outputs import OutputFolder
-from edgeyard.tasks.samples import Samples
 
 # A sample's name, its inputs, and its tensors on their way into or out of the model.
 _Frame = tuple[str, Inputs, Tensors]
@@ -53,17 +53,17 @@ def apply(
     def write(frame: _Frame) -> None:
         nonlocal count
         name, inputs, outputs = frame
-        answer = task.finish(outputs, inputs)
+        answer = task.postprocess(outputs, inputs)
         task.save(folder, name, inputs, answer)
         if mods:
             folder.save_for_mods(place.name, name, answer["mask"])
         count += 1
 
-    prepared = ((name, inputs, runner.prepare(inputs)) for name, inputs in samples)
+    prepared = ((name, inputs, runner.preprocess(inputs)) for name, inputs in samples)
     with (
         OutputFolder(out, record, note, samples.video_fps, live) as folder,
         suppress(KeyboardInterrupt) if live else nullcontext(),  # it ends a camera's run
-        closing(overlapped(infer, prepared, runner.backend.lanes, _AHEAD)) as inferred,
+        closing(overlapped(infer, prepared, runner.backend.contexts, _AHEAD)) as inferred,
         closing(overlapped(write, inferred, 1, _AHEAD)) as written,
     ):
         for _ in progress(written, samples.count):

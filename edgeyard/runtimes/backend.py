@@ -51,7 +51,7 @@ class Backend(ABC):
     # What does the work, and so which power meters see it.
     processor: Processor = "cpu"
     # How many calls it overlaps.
-    lanes: int = 1
+    contexts: int = 1
     # Whether its device holds only one bundle at a time.
     exclusive: bool = False
 

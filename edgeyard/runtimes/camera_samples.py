@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from edgeyard.data.samples import Extras, Samples, auxiliary_readers, frame_name, require_taken
 from edgeyard.errors import InputError
 from edgeyard.tasks.base import Sample, Task
-from edgeyard.tasks.samples import Extras, Samples, companions_for, frame_name, require_taken
 
 
 class CameraSamples(Samples):
@@ -22,7 +22,7 @@ class CameraSamples(Samples):
         self.frames: Iterable[np.ndarray] = ()
         self.count, self.video_fps = count or 0, None
         # No folder lies beside a camera, so each further input must be given.
-        self._companions = companions_for(Path(os.devnull), task.input_names, extras)
+        self._auxiliary = auxiliary_readers(Path(os.devnull), task.input_names, extras)
 
     @property
     def place(self) -> Path:
@@ -31,4 +31,4 @@ class CameraSamples(Samples):
     def read(self, indices: Iterable[int] | None = None, truth: bool = False) -> Iterator[Sample]:
         for index, frame in enumerate(itertools.islice(self.frames, self.count or None)):
             name = frame_name(index)
-            yield Sample(name, self._with_companions(name, frame))
+            yield Sample(name, self._with_auxiliary(name, frame))

@@ -10,7 +10,7 @@ import onnxruntime
 
 from edgeyard import storage
 from edgeyard.bundle import GRAPH, Bundle, Tensors
-from edgeyard.errors import CompileError, InputError, gist
+from edgeyard.errors import CompileError, InputError, first_line
 from edgeyard.runtimes import compiled_cache, saturation
 from edgeyard.runtimes.backend import Backend, Settings, usable_cores
 
@@ -55,7 +55,7 @@ class Session(Backend):
         try:
             self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:  # its exceptions share no base
-            raise CompileError(f"onnxruntime cannot load the graph: {gist(error)}") from error
+            raise CompileError(f"onnxruntime cannot load the graph: {first_line(error)}") from error
         self._outputs = [output.name for output in self.session.get_outputs()]
         self.threads = threads
 
@@ -63,7 +63,7 @@ class Session(Backend):
         try:
             return dict(zip(self._outputs, self.session.run(self._outputs, feeds), strict=True))
         except Exception as error:
-            raise InputError(f"The graph failed on this input: {gist(error)}") from error
+            raise InputError(f"The graph failed on this input: {first_line(error)}") from error
 
 
 def evaluate(graph: bytes, feeds: Tensors) -> dict[str, np.ndarray]:

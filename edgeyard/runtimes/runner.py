@@ -18,9 +18,9 @@ from edgeyard.tasks.base import FrameTask, Inputs, Task
 
 _BACKENDS = {
     "onnxruntime": "edgeyard.runtimes.onnx_runtime",
-    "openvino": "edgeyard.runtimes.open_vino",
-    "tensorrt": "edgeyard.runtimes.tensor_rt",
-    "oak": "edgeyard.runtimes.oak",
+    "openvino": "edgeyard.targets.openvino.backend",
+    "tensorrt": "edgeyard.targets.tensorrt.backend",
+    "oak": "edgeyard.targets.oak.backend",
 }
 _EMULATOR = "edgeyard.runtimes.emulator"
 # The settings that only one target takes.
@@ -75,14 +75,14 @@ class Runner:
         self.static = StaticStage(bundle, settings.threads) if self.manifest.static_inputs else None
         self._backend: Backend | None = open_backend(bundle, settings, emulate)
 
-    def prepare(self, inputs: Inputs) -> Tensors:
+    def preprocess(self, inputs: Inputs) -> Tensors:
         """The per-frame graph's inputs."""
-        feeds = self.task.prepare(inputs)
+        feeds = self.task.preprocess(inputs)
         return self.static(feeds) if self.static else feeds
 
-    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+    def postprocess(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         """The answer, from the per-frame graph's outputs."""
-        return self.task.finish(require_finite(self.task, outputs), inputs)
+        return self.task.postprocess(require_finite(self.task, outputs), inputs)
 
     @property
     def backend(self) -> Backend:
@@ -95,7 +95,7 @@ class Runner:
             raise InputError(
                 f"Pass each input by name, as in runner({self.task.input_names[0]}=...)."
             )
-        return self.finish(self.backend.infer(self.prepare(inputs)), inputs)
+        return self.postprocess(self.backend.infer(self.preprocess(inputs)), inputs)
 
     def stream(self, samples: Iterable[Inputs]) -> Iterator[tuple[Inputs, dict[str, np.ndarray]]]:
         """Each sample with its answer, in order, overlapping as many as the device can.
@@ -106,11 +106,11 @@ class Runner:
         def answered(inputs: Inputs) -> tuple[Inputs, dict[str, np.ndarray]]:
             return inputs, self(**inputs)
 
-        if (lanes := self.backend.lanes) == 1:
+        if (contexts := self.backend.contexts) == 1:
             yield from map(answered, samples)
         else:
             steady = samples if isinstance(samples, list | tuple) else map(_snapshot, samples)
-            yield from overlapped(answered, steady, lanes, lanes)
+            yield from overlapped(answered, steady, contexts, contexts)
 
     def frames(self) -> Iterator[np.ndarray]:
         """The camera's newest frame each time, as uint8 RGB, if loaded with `camera=True`."""

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from edgeyard.bundle import Tensors
-from edgeyard.errors import InputError, some
+from edgeyard.data import frames
+from edgeyard.errors import InputError, format_list
 from edgeyard.manifest import TaskSpec, TensorSpec
-from edgeyard.tasks import frames
 from edgeyard.tasks.metrics.agreement import rules_of
 from edgeyard.tasks.metrics.base import Scorer
 from edgeyard.tasks.metrics.forecast import Forecaster
@@ -35,23 +35,24 @@ class Task(ABC):
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
 
-    def prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
+    def preprocess(self, inputs: Inputs) -> dict[str, np.ndarray]:
         """Check what the caller gave, and turn it into the graph's inputs."""
         if len(inputs) != len(self.input_names) or any(
             inputs.get(name) is None for name in self.input_names
         ):
             given = [name for name, value in inputs.items() if value is not None]
             raise InputError(
-                f"This model takes {some(self.input_names, 9)}, and got {some(given, 9)}. "
+                f"This model takes {format_list(self.input_names, 9)}, and got "
+                f"{format_list(given, 9)}. "
                 "Pass each by name."
             )
-        return self._prepare(inputs)
+        return self._preprocess(inputs)
 
     @abstractmethod
-    def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]: ...
+    def _preprocess(self, inputs: Inputs) -> dict[str, np.ndarray]: ...
 
     @abstractmethod
-    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+    def postprocess(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         """Turn the graph's outputs into the answer."""
 
     @abstractmethod
@@ -59,7 +60,7 @@ class Task(ABC):
 
     def source_inputs(self, inputs: Inputs) -> dict[str, np.ndarray]:
         """The same sample as the source model takes it."""
-        return self.prepare(inputs)
+        return self.preprocess(inputs)
 
     @abstractmethod
     def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer: ...
@@ -70,11 +71,11 @@ class Task(ABC):
 
     def to_score(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         """The answer as its scorer takes it."""
-        return self.finish(outputs, inputs)
+        return self.postprocess(outputs, inputs)
 
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
         """FP32's outputs in the place of labels. If `weighed`, with how sure it is of them."""
-        return self.finish(outputs, inputs)
+        return self.postprocess(outputs, inputs)
 
 
 class TensorTask(Task):
@@ -87,7 +88,7 @@ class TensorTask(Task):
         self.output_names = tuple(spec.name for spec in outputs)
         self._rules = rules_of(outputs)
 
-    def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
+    def _preprocess(self, inputs: Inputs) -> dict[str, np.ndarray]:
         feeds = {}
         for spec, dtype in self._inputs:
             given = np.asarray(inputs[spec.name])
@@ -97,7 +98,7 @@ class TensorTask(Task):
             feeds[spec.name] = np.asarray(given, dtype, order="C")
         return feeds
 
-    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+    def postprocess(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         return {returned: outputs[name] for returned, name in self._outputs}
 
     def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None:
@@ -129,7 +130,7 @@ class FrameTask(Task):
         if self.spec.frame.fit == "crop" or self.spec.frame.crop_fraction != 1:
             raise InputError("A crop would hide the frame's edges. Use --fit stretch or letterbox.")
 
-    def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
+    def _preprocess(self, inputs: Inputs) -> dict[str, np.ndarray]:
         return {"image": frames.to_layout(self._fitted(inputs), self.spec.frame.layout)}
 
     def source_inputs(self, inputs: Inputs) -> dict[str, np.ndarray]:
@@ -138,7 +139,7 @@ class FrameTask(Task):
         fitted = self._fitted(inputs)[..., :: 1 if frame.colour == "rgb" else -1]
         planes = np.ascontiguousarray(fitted.transpose(2, 0, 1), np.float32)
         mean, std = 255 * np.array([frame.mean, frame.std], np.float32)[..., None, None]
-        feeds = self.prepare(inputs)
+        feeds = self.preprocess(inputs)
         floats = {name: x.astype(np.float32) for name, x in feeds.items() if x.dtype == np.uint8}
         return feeds | floats | {"image": ((planes - mean) / std)[None]}
 

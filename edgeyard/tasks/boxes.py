@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from edgeyard.bundle import Tensors
-from edgeyard.tasks import frames
+from edgeyard.data import frames
 from edgeyard.tasks.base import FrameTask, Inputs
 from edgeyard.tasks.metrics.base import Scorer, clear_of
 from edgeyard.tasks.metrics.forecast import Forecaster
@@ -27,7 +27,7 @@ class BoxTask(FrameTask):
     def _answer(self, outputs: Tensors, shape: tuple[int, ...], least: float) -> dict[str, Any]:
         """With the boxes that score `least` or more, best first."""
 
-    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+    def postprocess(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         return self._answer(outputs, np.shape(inputs["image"]), self.spec.min_score)
 
     def to_score(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
@@ -35,7 +35,7 @@ class BoxTask(FrameTask):
         return self._answer(outputs, np.shape(inputs["image"]), least)
 
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
-        truth: dict[str, Any] = self.finish(outputs, inputs)
+        truth: dict[str, Any] = self.postprocess(outputs, inputs)
         truth.setdefault("classes", np.zeros(len(truth["scores"]), int))
         if weighed:
             truth["ignored"] = truth["scores"] < clear_of(self.spec.min_score)

@@ -14,7 +14,7 @@ from edgeyard.tasks.outputs import OutputFolder
 
 
 class Classification(FrameTask):
-    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+    def postprocess(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         scores = outputs["logits"][0]
         if len(scores) == 1 and len(self.spec.classes) == 2:  # it is the second class's score
             pair = (1 - scores, scores) if self.spec.sigmoid else (-scores / 2, scores / 2)
@@ -38,7 +38,7 @@ class Classification(FrameTask):
         return ClassForecaster(self.spec.classes) if self.spec.classes else None
 
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
-        truth: dict[str, Any] = self.finish(outputs, inputs)
+        truth: dict[str, Any] = self.postprocess(outputs, inputs)
         return truth | {"label": int(truth["logits"].argmax())} if self.spec.classes else truth
 
 

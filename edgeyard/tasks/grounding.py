@@ -8,13 +8,13 @@ import cv2
 import numpy as np
 
 from edgeyard.bundle import TOKENIZER, Tensors
-from edgeyard.errors import InputError, gist
+from edgeyard.data import frames
+from edgeyard.data.radar import radar_map
+from edgeyard.errors import InputError, first_line
 from edgeyard.manifest import TaskSpec
-from edgeyard.tasks import frames
 from edgeyard.tasks.base import Files, Inputs
 from edgeyard.tasks.boxes import HIGHLIGHT, MOST_BOXES, BoxTask, write
 from edgeyard.tasks.outputs import OutputFolder
-from edgeyard.tasks.radar import radar_map
 
 _LONGEST_WORD = 100
 
@@ -35,18 +35,18 @@ class Grounding(BoxTask):
             self._tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # it raises no narrower kind
             raise InputError(
-                f"{path} is not a tokenizer.json ({gist(error)}). Give one."
+                f"{path} is not a tokenizer.json ({first_line(error)}). Give one."
             ) from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._tokenizer.encode_special_tokens = True  # a "[SEP]" in the prompt stays text
         self._tokens = functools.lru_cache(64)(self._tokenize)
 
-    def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
+    def _preprocess(self, inputs: Inputs) -> dict[str, np.ndarray]:
         prompt = inputs["prompt"]
         if not isinstance(prompt, str) or not prompt.strip():
             raise InputError("Expected prompt as a sentence, such as 'the red buoy'.")
-        feeds = super()._prepare(inputs) | self._tokens(prompt)
+        feeds = super()._preprocess(inputs) | self._tokens(prompt)
         if self.spec.radar:
             shape = np.shape(inputs["image"])
             feeds["radar"] = radar_map(inputs["radar"], shape, self.spec.frame)[None]

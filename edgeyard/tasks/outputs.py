@@ -15,11 +15,11 @@ from PIL import Image, PngImagePlugin
 
 from edgeyard import storage
 from edgeyard.bundle import Tensors
+from edgeyard.data import images
+from edgeyard.data.run_record import RECORD, read_record, unchanged_files, write_record
+from edgeyard.data.tables import inert
 from edgeyard.errors import InputError
 from edgeyard.storage import folders
-from edgeyard.tasks import images
-from edgeyard.tasks.run_record import RECORD, read_record, unchanged_files, write_record
-from edgeyard.tasks.tables import inert
 
 log = logging.getLogger("edgeyard")
 # Obstacles black, water red and sky green.

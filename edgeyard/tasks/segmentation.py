@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 
 from edgeyard.bundle import Tensors
+from edgeyard.data import frames
 from edgeyard.errors import InputError
 from edgeyard.manifest import TaskSpec
-from edgeyard.tasks import frames
 from edgeyard.tasks.base import Files, FrameTask, Inputs
 from edgeyard.tasks.metrics.base import Scorer
 from edgeyard.tasks.metrics.forecast import (
@@ -42,8 +42,8 @@ class Segmentation(FrameTask):
         if spec.horizon:
             self.input_names = ("image", "imu")
 
-    def _prepare(self, inputs: Inputs) -> dict[str, np.ndarray]:
-        feeds = super()._prepare(inputs)
+    def _preprocess(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        feeds = super()._preprocess(inputs)
         if self.spec.horizon:
             feeds["imu"] = self._horizon(inputs["imu"], np.shape(inputs["image"]))[None, None]
         return feeds
@@ -60,7 +60,7 @@ class Segmentation(FrameTask):
             mask = cv2.resize(mask, frame_shape[1::-1], interpolation=cv2.INTER_NEAREST)
         return np.ascontiguousarray(frames.fit(mask, self.spec.frame, "nearest"))
 
-    def finish(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
+    def postprocess(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         shape = np.shape(inputs["image"])
         first, *others = self._planes(outputs)
         # A running maximum over each class's lead on the first: NumPy's argmax across planes is
@@ -86,7 +86,7 @@ class Segmentation(FrameTask):
         return MaskForecaster(self.spec.classes)
 
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
-        truth = self.finish(outputs, inputs)
+        truth = self.postprocess(outputs, inputs)
         if weighed:
             shape, logits = np.shape(inputs["image"]), self._planes(outputs)
             best = second = np.full(shape[:2], -np.inf, np.float32)

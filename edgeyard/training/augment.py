@@ -6,7 +6,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from edgeyard.tasks import radar
+from edgeyard.data import radar
 from edgeyard.tasks.base import Sample
 from edgeyard.tasks.segmentation import IGNORED
 

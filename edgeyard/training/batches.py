@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from edgeyard.data import frames
+from edgeyard.data.samples import Samples
 from edgeyard.errors import InputError
 from edgeyard.manifest import FrameSpec
 from edgeyard.models.backbones import STRIDES
-from edgeyard.tasks import frames
 from edgeyard.tasks.base import FrameTask
-from edgeyard.tasks.samples import Samples
 from edgeyard.tasks.segmentation import IGNORED
 from edgeyard.training.augment import augmented
 

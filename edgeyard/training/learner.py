@@ -10,7 +10,7 @@ import lightning
 import torch
 from torch import Tensor, nn
 
-from edgeyard.errors import InputError, some
+from edgeyard.errors import InputError, format_list
 from edgeyard.models.catalog import RecordedModel
 from edgeyard.training.objectives import Objective, Schedule
 
@@ -37,8 +37,10 @@ class Learner(lightning.LightningModule):
         self._recent: list[Tensor] = []
         parts = dict(model.named_modules())
         if unknown := [name for name in frozen if not name or name not in parts]:
-            names = some(dict(model.named_children()), 12)
-            raise InputError(f"The model has no part {some(unknown)} to freeze. It has {names}.")
+            names = format_list(dict(model.named_children()), 12)
+            raise InputError(
+                f"The model has no part {format_list(unknown)} to freeze. It has {names}."
+            )
         for name in frozen:  # Lightning leaves each module in the mode that it finds
             parts[name].requires_grad_(False).eval()
         if "text_encoder" in frozen:

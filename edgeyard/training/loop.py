@@ -15,14 +15,14 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
-from edgeyard.errors import InputError, gist, some
+from edgeyard.data.samples import Extras, Samples
+from edgeyard.data.synthetic import is_synthetic
+from edgeyard.errors import InputError, first_line, format_list
 from edgeyard.models.vocabulary import tokenizer_file
 from edgeyard.runtimes.backend import usable_cores
 from edgeyard.storage import PathLike
 from edgeyard.tasks import frame_task
 from edgeyard.tasks.base import FrameTask
-from edgeyard.tasks.samples import Extras, Samples
-from edgeyard.tasks.synthetic import is_synthetic
 from edgeyard.training.batches import Examples, collate
 from edgeyard.training.learner import OPTIMIZERS, Learner
 from edgeyard.training.objectives import OBJECTIVES
@@ -69,7 +69,9 @@ def train(
     if not all(0 < n < 1e6 for n in (*asked.values(), devices, nodes) if n is not None):
         raise InputError("Give --epochs, --batch-size, --lr, --devices and --nodes above zero.")
     if precision not in _PRECISIONS or optimizer not in (None, *OPTIMIZERS):
-        raise InputError(f"--precision takes {some(_PRECISIONS)}; --optimizer {some(OPTIMIZERS)}.")
+        raise InputError(
+            f"--precision takes {format_list(_PRECISIONS)}; --optimizer {format_list(OPTIMIZERS)}."
+        )
     last = _last_checkpoint(out, resume)
     lightning.seed_everything(seed, workers=True, verbose=False)
     network, record = create_subject(
@@ -125,7 +127,7 @@ def train(
             enable_model_summary=False,
         )
     except (MisconfigurationException, ValueError) as error:
-        raise InputError(f"Check --accelerator and --devices: {gist(error, 2)}") from error
+        raise InputError(f"Check --accelerator and --devices: {first_line(error, 2)}") from error
     with lock, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning|torch")  # advice on settings we chose
         try:
@@ -137,7 +139,7 @@ def train(
                 weights_only=True,
             )
         except MisconfigurationException as error:
-            raise InputError(f"{gist(error)} Check --epochs.") from error
+            raise InputError(f"{first_line(error)} Check --epochs.") from error
     return out / f"{BEST}.ckpt" if trainer.is_global_zero else None
 
 

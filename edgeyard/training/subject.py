@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from edgeyard.errors import InputError, gist
+from edgeyard.errors import InputError, first_line
 from edgeyard.models.builtins import BUILTINS
 from edgeyard.models.catalog import (
     CHECKPOINT_FORMAT_VERSION,
@@ -74,5 +74,6 @@ def _load_pretrained(model: nn.Module, name: str, parts: Sequence[str]) -> None:
             instead = "none" if part == "backbone" else "image"
             raise InputError(
                 f"Could not fetch pretrained weights for the {part.replace('_', ' ')}: "
-                f"{gist(error)} Check the connection, or start it at random: --pretrained {instead}"
+                f"{first_line(error)} Check the connection, or start it at random: --pretrained "
+                f"{instead}"
             ) from error

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from edgeyard.errors import InputError, some
+from edgeyard.errors import InputError, format_list
 from edgeyard.manifest import Accuracy, LabelledScore
 from edgeyard.tasks.base import Task
 from edgeyard.tasks.metrics.base import is_fraction, lower_is_better
@@ -60,8 +60,8 @@ class Budget:
         """Raise if `guard` names a score that this task does not have."""
         if self.guard and (unknown := set(self.guard) - set(names := task.scorer().names)):
             raise InputError(
-                f"--guard: this model has no score {some(map(repr, sorted(unknown)))}. "
-                f"Choose from {some(map(repr, names), len(names))}."
+                f"--guard: this model has no score {format_list(map(repr, sorted(unknown)))}. "
+                f"Choose from {format_list(map(repr, names), len(names))}."
             )
 
 

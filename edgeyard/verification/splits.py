@@ -9,10 +9,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from edgeyard.data.samples import Extras, Samples, spread
+from edgeyard.data.synthetic import is_synthetic
 from edgeyard.errors import InputError
 from edgeyard.tasks.base import Sample, Task
-from edgeyard.tasks.samples import Extras, Samples, spread
-from edgeyard.tasks.synthetic import is_synthetic
 
 MOST_SURVEYED, MOST_HELD_OUT = 2000, 256
 _SIDE = 16

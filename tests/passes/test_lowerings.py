@@ -8,11 +8,11 @@ from torch.nn import functional
 from torchvision.ops import deform_conv2d
 
 import edgeyard
-from edgeyard import targets
-from edgeyard.passes.constants import fold_constants
-from edgeyard.passes.contract import Journal
-from edgeyard.passes.folding import editable
-from edgeyard.passes.lowering import apply_lowerings
+from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.fold.constants import fold_constants
+from edgeyard.passes.fold.folding import editable
+from edgeyard.passes.lower.lowering import apply_lowerings
+from edgeyard.runtimes import target as targets
 from edgeyard.runtimes.onnx_runtime import evaluate
 from tests.graphs import Graph
 from tests.support import TARGETS, Lambda, assert_exports, normal, operators, relative_error, run
@@ -21,10 +21,10 @@ from tests.support import TARGETS, Lambda, assert_exports, normal, operators, re
 def lowered(g, y, target="oak", expected=None):
     """Lower in FP32, and require a valid model at the target's opset with the same numbers."""
     original, chosen = g.model(y), targets.describe(target)
-    journal = Journal(editable(original))
-    journal.apply(fold_constants)
-    apply_lowerings(journal, chosen)
-    model = ir.to_proto(journal.model)
+    manager = PassManager(editable(original))
+    manager.apply(fold_constants)
+    apply_lowerings(manager, chosen)
+    model = ir.to_proto(manager.model)
     onnx.checker.check_model(model, full_check=True)
     assert model.opset_import[0].version == chosen.opset
     if expected is None:

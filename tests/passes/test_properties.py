@@ -3,9 +3,9 @@
 import onnx_ir as ir
 import pytest
 
-from edgeyard.passes import cost
-from edgeyard.passes.constants import fold_constants
-from edgeyard.passes.folding import editable
+from edgeyard.passes.core import cost
+from edgeyard.passes.fold.constants import fold_constants
+from edgeyard.passes.fold.folding import editable
 from tests.graphs import Graph
 from tests.support import operators
 

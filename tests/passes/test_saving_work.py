@@ -1,13 +1,13 @@
 import pytest
 
-from edgeyard.passes import cost
+from edgeyard.passes.core import cost
 from tests.graphs import Graph
 from tests.support import operators
 
 
 def macs_left(g, *outputs):
-    journal = g.journal(*outputs)
-    return cost.measure(journal.model.graph).macs
+    manager = g.manager(*outputs)
+    return cost.measure(manager.model.graph).macs
 
 
 def order(model):

@@ -21,10 +21,10 @@ from edgeyard.benchmarks.profile.records import Profile
 from edgeyard.benchmarks.results import Environment, Report, Result
 from edgeyard.benchmarks.timing import LARGEST_FRAME_SIDE, MOST_RUNS, bench
 from edgeyard.bundle import Bundle
-from edgeyard.errors import InputError, some
+from edgeyard.errors import InputError, format_list
 from edgeyard.runtimes.backend import Settings
+from edgeyard.runtimes.target import describe
 from edgeyard.storage import printable
-from edgeyard.targets import describe
 
 log = logging.getLogger("edgeyard")
 MOST_ROUNDS, LARGEST_MARGIN = 1000, 10
@@ -81,7 +81,7 @@ def check(
             require_unthrottled(side, watch.thermal)
     if watch.thermal.throttled and not stored:
         notes.append(
-            f"The machine throttled ({some(watch.thermal.throttled_by)}), under both sides."
+            f"The machine throttled ({format_list(watch.thermal.throttled_by)}), under both sides."
         )
     summaries = [old.summary(), new.summary()]
     if time_limits.given:
@@ -131,7 +131,7 @@ def _require_sensible(
     if frame_size and not 0 < min(frame_size) <= max(frame_size) <= LARGEST_FRAME_SIDE:
         raise InputError(f"Give --frame-size from 1 to {LARGEST_FRAME_SIDE} pixels a side.")
     if not set(allowed) <= set(CONDITIONS):
-        raise InputError(f"--allow-different takes one of {some(CONDITIONS, 9)}.")
+        raise InputError(f"--allow-different takes one of {format_list(CONDITIONS, 9)}.")
 
 
 def _open(

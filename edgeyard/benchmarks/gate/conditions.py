@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from edgeyard.benchmarks.gate.sides import Side
 from edgeyard.benchmarks.results import Thermal
-from edgeyard.errors import InputError, some
+from edgeyard.errors import InputError, format_list
 
 CONDITIONS = ("hardware", "power-mode", "runtime", "threads", "frame-size")
 
@@ -44,6 +44,7 @@ def require_alike(baseline: Side, candidate: Side, allowed: Collection[str]) -> 
 def require_unthrottled(side: Side, thermal: Thermal) -> None:
     if thermal.throttled:
         raise InputError(
-            f"The machine throttled ({some(thermal.throttled_by)}) while it timed {side.path}, so "
+            f"The machine throttled ({format_list(thermal.throttled_by)}) while it timed "
+            f"{side.path}, so "
             "those times cannot be compared. Let it cool, or lower its power mode, and run again."
         )

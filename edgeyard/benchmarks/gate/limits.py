@@ -9,7 +9,7 @@ from edgeyard.benchmarks.accuracy import Evaluation
 from edgeyard.benchmarks.gate.verdict import Limit
 from edgeyard.benchmarks.identity import Identity, scores_of
 from edgeyard.benchmarks.results import Result
-from edgeyard.errors import InputError, some
+from edgeyard.errors import InputError, format_list
 from edgeyard.storage import printable
 from edgeyard.tasks.metrics.base import is_fraction
 
@@ -69,7 +69,7 @@ def accuracy_limit(
         reason = f"{evaluation} holds {'only emulated scores' if ours else missing}"
         return _limit(name, least, reason, True), note
     score = score or result.headline
-    found = result.scores.get(score, f"{evaluation} holds only {some(result.scores, 9)}")
+    found = result.scores.get(score, f"{evaluation} holds only {format_list(result.scores, 9)}")
     return _limit(f"{score} against {scored.against}, on {scored.data}", least, found, True), note
 
 

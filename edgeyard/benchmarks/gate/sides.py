@@ -12,7 +12,7 @@ from edgeyard.benchmarks.gate.worker import Loaded, Size, Worker, device_name
 from edgeyard.benchmarks.identity import Identity
 from edgeyard.benchmarks.results import STAGES, Environment, Report, Result
 from edgeyard.bundle import Bundle
-from edgeyard.errors import InputError, some
+from edgeyard.errors import InputError, format_list
 from edgeyard.runtimes.backend import Settings
 
 FEWEST_STORED_FRAMES = 3
@@ -98,7 +98,8 @@ def _choose(path: Path, report: Report, wanted: set[str]) -> Result:
     matching = results if len(results) == 1 else [x for x in results if x.bundle in wanted]
     if len(matching) != 1:
         raise InputError(
-            f"{path} holds results for {some(x.bundle for x in results)}, and not just one is "
+            f"{path} holds results for {format_list(x.bundle for x in results)}, and not just "
+            "one is "
             "named as the other side. Store the result of one bundle alone."
         )
     return matching[0]

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 import serial
 
 from edgeyard.benchmarks.power.meter import SHORTEST_INTERVAL_S, Meter, MeterError
-from edgeyard.errors import InputError, gist
+from edgeyard.errors import InputError, first_line
 
 DEFAULT_BAUD = 115_200
 _READING = re.compile(rb"(\d{1,9}(?:\.\d*)?(?:[eE][-+]?\d{1,2})?) *(mW|W|)")
@@ -31,7 +31,7 @@ class _Lines(Meter):
             with self._open() as source:
                 yield from self._parse(source, stop)
         except OSError as error:
-            raise MeterError(f"{self.description} failed: {gist(error)}") from error
+            raise MeterError(f"{self.description} failed: {first_line(error)}") from error
 
     def _parse(self, source: int, stop: threading.Event) -> Iterator[float]:
         unfinished = b""
@@ -46,7 +46,7 @@ class _Lines(Meter):
                 if found := _READING.fullmatch(line):
                     watts.append(float(found[1]) / (1000 if found[2] == b"mW" else 1))
                 else:
-                    self.said = gist(line[:200].decode(errors="replace"))
+                    self.said = first_line(line[:200].decode(errors="replace"))
             if watts:  # lines that come together share one span of time
                 yield sum(watts) / len(watts)
                 stop.wait(SHORTEST_INTERVAL_S / 10)

@@ -8,7 +8,7 @@ import pynvml
 
 from edgeyard.benchmarks import sysfs
 from edgeyard.benchmarks.power.meter import SHORTEST_INTERVAL_S, Counter, Meter, MeterError
-from edgeyard.errors import some
+from edgeyard.errors import format_list
 from edgeyard.runtimes.backend import Processor
 
 # The rails that add up to a module's power: the Orin NX's and Nano's, then the AGX Orin's.
@@ -30,7 +30,7 @@ class JetsonRails(Meter):
             raise MeterError("this is no Jetson with INA3221 rails")
         names = next((rails for rails in _MODULE_RAILS if found.keys() >= set(rails)), None)
         if names is None:
-            raise MeterError(f"the rails {some(found, 9)} are not those of an Orin")
+            raise MeterError(f"the rails {format_list(found, 9)} are not those of an Orin")
         self.description = f"the Jetson module's {' + '.join(names)}"
         self._channels = [
             (found[name].parent, found[name].name.removeprefix("in").removesuffix("_label"))

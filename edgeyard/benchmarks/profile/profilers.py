@@ -16,9 +16,9 @@ from edgeyard.bundle import Bundle, Tensors
 from edgeyard.errors import InputError, VerificationError
 from edgeyard.runtimes import onnx_runtime
 from edgeyard.runtimes.backend import Backend, Settings
-from edgeyard.runtimes.open_vino import OpenVino
 from edgeyard.runtimes.probe import probe_problem
-from edgeyard.runtimes.tensor_rt import TensorRt
+from edgeyard.targets.openvino.backend import OpenVino
+from edgeyard.targets.tensorrt.backend import TensorRt
 
 SECONDS, FEWEST_RUNS, MOST_RUNS = 2.0, 5, 100
 _WARM_UP_RUNS, _BATCHES = 2, 5

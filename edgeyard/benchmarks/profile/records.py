@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt
 
 from edgeyard.benchmarks.documents import Document
 from edgeyard.benchmarks.results import Amount, Environment
-from edgeyard.errors import InputError, some
+from edgeyard.errors import InputError, format_list
 from edgeyard.manifest import Origin, Record
 
 # For work that the runtime adds, such as changes of layout, and for the top module's own nodes.
@@ -51,7 +51,7 @@ class Profile(Document):
         above = within.split(".") if within else []
         inside = [part for part in self.modules if part.name.split(".")[: len(above)] == above]
         if not inside:
-            known = some((block.name for block in self.blocks(1)), 8)
+            known = format_list((block.name for block in self.blocks(1)), 8)
             raise InputError(f"The graph has no module '{within}'. At its top are {known}.")
         return grouped(inside, len(above) + depth)
 

@@ -156,8 +156,8 @@ def to_logits(probabilities: np.ndarray, normalised: bool) -> np.ndarray:
 
 def typical(leads: np.ndarray) -> float:
     """The median of those that are not ties, from a few thousand of them."""
-    some = leads.ravel()[:: leads.size // 4096 | 1]
-    return float(np.median(some[some > 0])) if some.any() else 1.0
+    format_list = leads.ravel()[:: leads.size // 4096 | 1]
+    return float(np.median(format_list[format_list > 0])) if format_list.any() else 1.0
 
 
 def confidence(leads: np.ndarray) -> np.ndarray:

@@ -1,0 +1,181 @@
+"""Each precision behind one contract: convert with some layers kept, and rank the layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from edgeyard.calibration.half import fp32_nodes, to_half
+from edgeyard.calibration.int8 import Quantiser, int8_region
+from edgeyard.calibration.overflow import Peaks, measure_peaks, tame_masks
+from edgeyard.calibration.probing import Feeds
+from edgeyard.calibration.rescaling import rescale
+from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, errors_of
+from edgeyard.passes.core import cost
+from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.core.nodes import WEIGHTED, op_type, operand, private_producer
+from edgeyard.runtimes.emulator import BFLOAT, FLOAT, HALF
+from edgeyard.runtimes.target import Target
+from edgeyard.tasks.metrics.agreement import Rules
+
+_BEFORE_RELU = ("Add", *WEIGHTED)
+
+
+@dataclass(frozen=True)
+class Converted:
+    model: ir.Model
+    # The nodes that the runtime must not lower by itself.
+    fp32_nodes: tuple[str, ...] = ()
+    # Of the MACs, in the reduced precision.
+    share: float = 0
+
+
+class PrecisionConverter(ABC):
+    precision: str
+    floats: str
+    # The approximations that the graph already holds.
+    forms: tuple[str, ...] = ()
+
+    def __init__(
+        self, model: ir.Model, target: Target, feeds: Feeds, rules: Rules | None = None
+    ) -> None:
+        self.model, self.target, self.feeds, self.rules = model, target, feeds, rules
+
+    @property
+    def label(self) -> str:
+        usual = self.precision != "int8" or self.floats == self.target.int8.floats[0]
+        return ", ".join(
+            [self.precision if usual else f"{self.precision}+{self.floats}", *self.forms]
+        )
+
+    @abstractmethod
+    def convert(self, kept: Collection[str]) -> Converted: ...
+
+    def sensitivities(self) -> list[LayerSensitivity]:
+        """Empty where nothing can be kept in a higher precision."""
+        return []
+
+
+class Fp32Converter(PrecisionConverter):
+    precision = floats = "fp32"
+
+    def convert(self, kept: Collection[str]) -> Converted:
+        return Converted(self.model)
+
+
+class _ShortFloat(PrecisionConverter):
+    dtype: ir.DataType
+
+    def sensitivities(self) -> list[LayerSensitivity]:
+        return self._sensitivities
+
+    @cached_property
+    def _sensitivities(self) -> list[LayerSensitivity]:
+        """Each layer together with the nodes that follow it."""
+        if "fp32" not in self.target.precisions:
+            return []
+        nodes = [node for node in self.model.graph if node.outputs[0].dtype == FLOAT]
+        steps: list[Step] = [("Cast", [], {"to": int(to)}) for to in (self.dtype, FLOAT)]
+        roundings = [Rounding(node.outputs[0], steps) for node in nodes]
+        errors = errors_of(self.model, roundings, self.feeds, self.rules)
+        starts = [i for i, node in enumerate(nodes) if i == 0 or op_type(node) in WEIGHTED]
+        return [
+            # With the layer that reads the last of them, which would round it again.
+            LayerSensitivity(
+                tuple(node.name or "" for node in nodes[start : end + 1]),
+                sum(errors[start:end]),
+                sum(map(cost.macs, nodes[start : end + 1])),
+            )
+            for start, end in zip(starts, [*starts[1:], len(nodes)], strict=True)
+        ]
+
+    def _share(self, in_fp32: Collection[str]) -> float:
+        kept = sum(cost.macs(node) for node in self.model.graph if node.name in in_fp32)
+        return 1 - kept / (cost.measure(self.model.graph).macs or 1)
+
+
+class Bf16Converter(_ShortFloat):
+    """The runtime converts as it loads, and its range is FP32's."""
+
+    precision = floats = "bf16"
+    dtype = BFLOAT
+
+    def convert(self, kept: Collection[str]) -> Converted:
+        return Converted(self.model, tuple(sorted(kept)), self._share(kept))
+
+
+class Fp16Converter(_ShortFloat):
+    precision = floats = "fp16"
+    dtype = HALF
+
+    @cached_property
+    def in_range(self) -> tuple[ir.Model, set[str]]:
+        """The graph, still in FP32, and the nodes that must stay so."""
+        model = self.model.clone()
+        tame_masks(model.graph)
+        peaks = measure_peaks(model, self.feeds)
+        if "fp32" in self.target.precisions:
+            return model, _endangered(model.graph, peaks)
+        rescale(model.graph, peaks)
+        return model, set()
+
+    def convert(self, kept: Collection[str]) -> Converted:
+        model, endangered = self.in_range
+        PassManager(model := model.clone()).apply(to_half(self.target, {*kept, *endangered}))
+        in_fp32 = tuple(fp32_nodes(model.graph))
+        return Converted(model, in_fp32, self._share(in_fp32))
+
+
+class Int8Converter(PrecisionConverter):
+    precision = "int8"
+
+    def __init__(
+        self,
+        quantiser: Quantiser,
+        target: Target,
+        feeds: Feeds,
+        floats: str,
+        forms: tuple[str, ...],
+    ) -> None:
+        super().__init__(quantiser.model, target, feeds)
+        self._quantiser, self.floats, self.forms = quantiser, floats, forms
+        if floats == "fp16":
+            tame_masks(self.model.graph)
+
+    @cached_property
+    def _peaks(self) -> Peaks:
+        return measure_peaks(self.model, self.feeds)
+
+    def convert(self, kept: Collection[str]) -> Converted:
+        model, in_fp32 = self._quantiser.convert(kept), []
+        if self.floats == "fp16":
+            region, endangered = (
+                int8_region(model.graph),
+                _endangered(self.model.graph, self._peaks),
+            )
+            PassManager(model).apply(to_half(self.target, region | endangered))
+            in_fp32 = [name for name in fp32_nodes(model.graph) if name not in region]
+        return Converted(model, tuple(in_fp32), self._quantiser.share_in_int8(kept))
+
+    def sensitivities(self) -> list[LayerSensitivity]:
+        return self._quantiser.sensitivities
+
+    def without_nodes(self, kept: Collection[str]) -> tuple[ir.Model, dict[str, float]]:
+        """The graph with no Q/DQ nodes, and a scale for each tensor, as a DLA takes them."""
+        model = self._quantiser.convert(kept, nodes=False)
+        scales = {name: (peak or 1) / 127 for name, peak in self._peaks.values.items()}
+        scales |= {name: grid.scale for name, grid in self._quantiser.grids.items()}
+        for node in model.graph:  # what a ReLU cuts off needs no room
+            names = [value.name or "" for value in (*node.inputs, *node.outputs) if value]
+            if op_type(node) == "Relu" and private_producer(operand(node, 0), *_BEFORE_RELU):
+                scales[names[0]] = scales[names[1]]
+        for layer in self._quantiser.layers:  # TensorRT leaves a layer with no range in float
+            if layer.name in kept:
+                scales.pop(layer.input.name or "", None)
+        return model, scales
+
+
+def _endangered(graph: ir.Graph, peaks: Peaks) -> set[str]:
+    return {node.name or "" for node in graph if peaks.endangers(node)}

@@ -1,0 +1,1 @@
+"""Rewrites that are close to the model and not equal, which the budget judges."""

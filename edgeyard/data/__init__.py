@@ -1,0 +1,1 @@
+"""Reading images, video, labels, auxiliary inputs and data sets."""

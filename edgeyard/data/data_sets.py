@@ -1,0 +1,145 @@
+"""Where a data set keeps its parts: by custom, or by the YAML file of WaSR's authors."""
+
+import difflib
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from edgeyard.data import images
+from edgeyard.data.horizon import MODS_LISTING, listed_masks
+from edgeyard.data.tables import read_text
+from edgeyard.errors import InputError, first_line, format_list
+
+SUFFIXES = (".yaml", ".yml")
+FRAME_FOLDERS = ("images", "image", "frames", "train2014")
+# It tells a run's own masks from labels.
+_RUN_RECORD = "run.json"
+_PARTS = ("masks", "imus", "radar", "labels.csv", MODS_LISTING, _RUN_RECORD)
+_UNREAD_PICTURES = (".avif", ".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl")
+_KEYS = ("image_dir", "mask_dir", "imu_dir", "image_list")
+
+
+@dataclass(frozen=True)
+class DataSet:
+    frames: dict[str, Path]
+    horizons: Path | None
+    masks: Path | None
+    listing: Path | None
+
+
+def read_data_set(path: Path) -> DataSet:
+    try:
+        # This loader keeps every value as text, so a folder named 2024 or 0001 stays that.
+        fields = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        tree: Any = yaml.compose(path.read_bytes(), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {first_line(error, 4)}") from error
+    if not isinstance(fields, dict) or not fields.get("image_dir"):
+        raise InputError(f"{path} has no image_dir. Give it the keys {format_list(_KEYS)}.")
+    if twice := [key for key in _KEYS if sum(name.value == key for name, _ in tree.value) > 1]:
+        raise InputError(f"{path} gives {format_list(twice)} more than once. Keep one.")
+
+    def place(key: str, needed: bool = True) -> Path | None:
+        text = fields.get(key, "")
+        if text in ("", "~", "null"):
+            return None
+        found = path.parent / Path(str(text).replace("\\", "/")).expanduser()
+        if needed and not found.exists():
+            raise InputError(f"{path}: {key} is {found}, which does not exist. Correct the path.")
+        return found
+
+    # A key in another spelling would silently mean "every frame" or "no horizon".
+    for key in fields.keys() - set(_KEYS):
+        if meant := difflib.get_close_matches(key.strip().lower(), _KEYS, 1, 0.85):
+            raise InputError(f"{path} has the key '{key}'. Write it as {meant[0]}.")
+    folder, listing = place("image_dir") or path.parent, place("image_list")
+    frames = images.files_by_name(folder, images.SUFFIXES)
+    frames = _listed(listing, frames) if listing else frames
+    return DataSet(frames, place("imu_dir"), place("mask_dir", needed=False), listing)
+
+
+def beside(path: Path, name: str) -> Path | None:
+    """A data set's part of that name, given the set, its frames' folder or one frame."""
+    folder = path.absolute() if path.is_dir() else path.absolute().parent
+    inner = folder.name in FRAME_FOLDERS and frames_in(folder) == folder
+    parts = (root / name for root in (folder, folder.parent)[: 1 + inner])
+    return next(filter(Path.exists, parts), None)
+
+
+def frames_in(folder: Path) -> Path:
+    """The folder that holds a data set's frames."""
+    inner = (folder / name for name in FRAME_FOLDERS)
+    return next((each for each in inner if each.is_dir() and any(each.iterdir())), folder)
+
+
+def warn_of_skipped(
+    root: Path,
+    folder: Path,
+    taken: Mapping[str, Path],
+    suffixes: Collection[str],
+    given: Iterable[Path | None],
+) -> None:
+    """Name the files of a data set that look like frames, and are neither taken nor `given`."""
+    used = {path.absolute() for path in (*taken.values(), *given) if path}
+    skipped = [
+        path.relative_to(root)
+        for place in filter(Path.is_dir, (root, *(root / name for name in FRAME_FOLDERS)))
+        for path in sorted(place.iterdir())
+        if path.suffix.lower() in (*suffixes, *_UNREAD_PICTURES)
+        and not path.name.startswith(".")
+        and path.absolute() not in used
+        and not (place == folder and path.stem in taken)
+    ]
+    if skipped and taken:
+        logging.getLogger("edgeyard").warning(
+            f"Reading the {len(taken)} samples in {folder}, and skipping {len(skipped)} other "
+            f"files: {format_list(skipped)}. To use those, put them there in the same format."
+        )
+
+
+def files_of(path: Path) -> list[Path]:
+    """The files and folders that reading `path` can touch, as data, horizons or radar.
+
+    Reading goes at most one folder down from a folder that is listed.
+    """
+    places: list[Path | None] = [path]
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if path.exists() and suffix not in (".csv", ".txt"):
+        places += [beside(path, name) for name in _PARTS]
+    if suffix in SUFFIXES:
+        found = read_data_set(path)
+        folders = sorted({frame.parent for frame in found.frames.values()})
+        places += [beside(folder, "labels.csv") for folder in folders]
+        places += [*folders, found.horizons, found.masks, found.listing]
+        places.append(found.masks and found.masks.parent / _RUN_RECORD)
+    elif suffix == ".json":
+        places += [beside(path, name) for name in FRAME_FOLDERS]
+        places += sorted(path.parent.glob("refs*.p"))
+        places += images.files_by_name(path.parent, images.SUFFIXES).values()
+    for listing in [place for place in places if place and place.name == MODS_LISTING]:
+        with suppress(InputError):  # a model with no horizon never reads it
+            places += listed_masks(listing).values()
+    return [path, *dict.fromkeys(place for place in places[1:] if place and place.exists())]
+
+
+def _listed(listing: Path, frames: dict[str, Path]) -> dict[str, Path]:
+    lines = [line.strip() for line in read_text(listing).splitlines()]
+    keys = Counter(map(images.frame_key, frames))
+    by_key = {key: name for name in frames if keys[key := images.frame_key(name)] == 1}
+
+    def frame_of(line: str) -> str:
+        spelled = (name for name in (line, images.without_suffix(line)) if name in frames)
+        return next(spelled, None) or by_key.get(images.frame_key(line), line)
+
+    names = [frame_of(line) for line in lines if line in frames or line[:1] not in ("", "#")]
+    if missing := [name for name in names if name not in frames]:
+        raise InputError(
+            f"{listing} lists frames that image_dir lacks: {format_list(missing)}. Add them."
+        )
+    return {name: frames[name] for name in names}

@@ -1,0 +1,1 @@
+"""Each kind of MODEL that export can start from."""

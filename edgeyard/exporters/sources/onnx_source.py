@@ -1,0 +1,161 @@
+"""An `.onnx` file as the source."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from edgeyard import storage
+from edgeyard.bundle import Tensors
+from edgeyard.errors import InputError, first_line, format_list
+from edgeyard.exporters.sources.source import Request, Source, blank
+from edgeyard.manifest import Origin, TensorSpec
+from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.core.nodes import dims, is_constant, op_type, static_dims
+from edgeyard.passes.fold.folding import editable, with_open_sizes
+from edgeyard.passes.lower.fp16_source import computes_in_fp16, widen_to_fp32
+from edgeyard.passes.lower.qdq import has_int8_activations, lower_qdq
+from edgeyard.passes.lower.qdq_form import (
+    DYNAMIC_Q,
+    Q,
+    is_quantised,
+    qdq_form,
+    unround_joined_outputs,
+)
+from edgeyard.runtimes.onnx_runtime import Session
+from edgeyard.runtimes.target import Int8Rules
+
+
+def onnx_source(path: Path, request: Request) -> Source:
+    if request.weights or request.options:
+        raise InputError(
+            f"{path} holds its own weights and structure. Leave out --weights and --set."
+        )
+    try:
+        # This refuses external weights that lie outside the file's folder.
+        proto = onnx.load(path)
+    except Exception as error:
+        raise InputError(
+            f"{path} cannot be read as ONNX ({first_line(error)}). Export it again."
+        ) from error
+    request.adjust(None)  # refuses the options for frames
+    opened = with_open_sizes(proto)
+    # onnxruntime would take a size of 0 at its word.
+    runnable = path if opened is proto else opened.SerializeToString()
+    model = editable(opened)
+    examples = _examples(model.graph, request)
+    _fix_shapes(model.graph, examples)
+    origin = Origin(
+        name=storage.printable(path.name),
+        weights=storage.printable(path.name),
+        weights_sha256=storage.sha256(path),
+        untrained=request.untrained or "edgeyard.untrained" in model.metadata_props,
+    )
+    source = Source(
+        origin=origin,
+        task=None,
+        capture=lambda: model,
+        evaluate=_evaluator(lambda: runnable),
+        examples=examples,
+        examples_are_real=request.example_inputs is not None,
+        metadata=dict(model.metadata_props),
+    )
+    if computes_in_fp16(model.graph):
+        source = replace(source, precision="fp16")
+    if is_quantised(model.graph):
+        PassManager(model).apply(qdq_form)
+        if request.task == "detection":
+            unround_joined_outputs(model.graph)
+        # On a CPU without VNNI the file's own integer operators saturate, and these cannot.
+        exact = model.clone()
+        source = replace(source, evaluate=_evaluator(lambda: _serialised(exact)))
+    widen_to_fp32(model.graph, keep_io_types=not request.task)
+    if is_quantised(model.graph):
+        source = _with_quantisation(source, model, request.int8)
+    return source
+
+
+def _with_quantisation(source: Source, model: ir.Model, rules: Int8Rules | None) -> Source:
+    rounds = any(
+        op_type(node) in (Q, DYNAMIC_Q) and not is_constant(node.inputs[0]) for node in model.graph
+    )
+    floats = model.clone()
+    lower_qdq(floats, None)
+    lower_qdq(model, rules)
+    if not rounds:  # only its weights are quantised, and those are restored exactly
+        return source
+    return replace(
+        source,
+        precision="int8",
+        keeps_int8=has_int8_activations(model.graph),
+        unrounded=_evaluator(lambda: _serialised(floats)),
+    )
+
+
+def _serialised(model: ir.Model) -> bytes:
+    return ir.to_proto(model).SerializeToString()
+
+
+def _evaluator(graph: Callable[[], Path | bytes]) -> Callable[[Tensors], Tensors]:
+    """Loads the graph on the first call."""
+    session = cache(lambda: Session(graph()))
+    return lambda feeds: session().infer(feeds)
+
+
+def _examples(graph: ir.Graph, request: Request) -> dict[str, np.ndarray]:
+    names = [value.name or "" for value in graph.inputs]
+    given = request.example_inputs
+    if given is not None and not isinstance(given, Mapping):
+        given = dict(
+            zip(names, given if isinstance(given, tuple | list) else [given], strict=False)
+        )
+    shapes = {spec.name: spec.shape for spec in request.inputs}
+    if request.task and "size" in request.frame:
+        shapes[names[0]] = request.image_shape()
+    if unknown := {*shapes, *(given or ())} - set(names):
+        raise InputError(
+            f"The graph has no input {format_list(unknown)}. It has {format_list(names, 9)}."
+        )
+    examples = {}
+    for name, value in zip(names, graph.inputs, strict=True):
+        if not isinstance(value.type, ir.TensorType):
+            raise InputError(
+                f"The input '{name}' is not a tensor. Export a model that takes tensors."
+            )
+        dtype, declared = value.type.dtype.numpy(), dims(value)
+        # An open batch is one frame on an edge device.
+        shape = shapes.get(name, (declared[0] or 1, *declared[1:]) if declared else ())
+        if given and name in given:
+            shape = np.shape(given[name])
+        elif None in shape or (value.shape is None and name not in shapes):
+            raise InputError(
+                f"The input '{name}' has the open shape {value.shape}. "
+                f"Fix it, as in --input {name}:1x3x224x224"
+            )
+        if value.shape is not None and (
+            len(shape) != len(declared)
+            or any(old not in (None, new) for old, new in zip(declared, shape, strict=True))
+        ):
+            raise InputError(
+                f"The graph fixes '{name}' as {value.shape}. Export it again to change that."
+            )
+        stand_in = blank(TensorSpec(name=name, shape=shape, dtype=dtype.name))
+        examples[name] = np.asarray(given[name], dtype) if given and name in given else stand_in
+    return examples
+
+
+def _fix_shapes(graph: ir.Graph, examples: Mapping[str, np.ndarray]) -> None:
+    # Where inputs were opened by hand, the other shapes are still those of the traced example.
+    was_open = any(static_dims(value) is None for value in graph.inputs)
+    for value in graph.inputs:
+        value.shape = ir.Shape(examples[value.name or ""].shape)
+    for node in graph:
+        node.metadata_props.clear()
+        node.doc_string = None
+        for value in node.outputs:
+            if static_dims(value) is None or (was_open and not node.domain):
+                value.shape = None

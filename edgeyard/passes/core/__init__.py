@@ -1,0 +1,1 @@
+"""The graph editor, the pass manager and the cost model."""

@@ -1,0 +1,146 @@
+"""Reading nodes and values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+Dims = tuple[int | None, ...]
+
+ACTIVATIONS = frozenset(
+    {"Celu", "Clip", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "PRelu"}
+    | {"Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh"}
+)
+WEIGHTED = frozenset({"Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul"})
+
+
+def op_type(node: ir.Node | None) -> str:
+    """The operator's name, with its domain unless it is a standard one."""
+    if node is None:
+        return ""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def module_of(node: ir.Node) -> str:
+    """The PyTorch module that a node came from. Its name carries that through every tool."""
+    return (node.name or "").rpartition("/")[0].lstrip("/")
+
+
+def dims(value: ir.Value) -> Dims:
+    """The shape, with None for an unknown size, and empty if even the rank is unknown."""
+    return tuple(size if isinstance(size, int) else None for size in value.shape or ())
+
+
+def static_dims(value: ir.Value) -> tuple[int, ...] | None:
+    shape = value.shape
+    return shape.numpy() if shape is not None and shape.is_static() else None
+
+
+def is_float(value: ir.Value) -> bool:
+    return value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    return default if found is None else found.value
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return dict(node.attributes)
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def optional(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """A constant's contents: in float64 where the running pass computed them."""
+    if value is None or value.const_value is None:
+        return None
+    exact = value.meta.get("exact")
+    return value.const_value.numpy() if exact is None else exact()
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def has_constant_weights(node: ir.Node) -> bool:
+    return all(map(is_constant, operands(node)[1:]))
+
+
+def kernel_size(conv: ir.Node) -> tuple[int, ...]:
+    return tuple(size or 0 for size in dims(operand(conv, 1))[2:])
+
+
+def is_static(value: ir.Value) -> bool:
+    """Whether it depends only on constants and on inputs marked as slow-changing."""
+    return is_constant(value) or value.meta.get("static", False)
+
+
+def mark_static(nodes: Iterable[ir.Node]) -> None:
+    for node in nodes:
+        # A subgraph can read anything, and a random draw differs on every frame.
+        opaque = op_type(node) in ("If", "Loop", "Scan") or op_type(node).startswith("Random")
+        for output in node.outputs:
+            output.meta["static"] = not opaque and all(map(is_static, operands(node)))
+
+
+def private_producer(value: ir.Value, *kinds: str) -> ir.Node | None:
+    """The node behind `value`, if it is of one of these kinds and only one node reads it."""
+    node = value.producer()
+    private = len(value.consumers()) == 1 and not value.is_graph_output()
+    return node if private and op_type(node) in kinds else None
+
+
+def split_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
+    """The varying and the constant operand of a binary node that has one of each."""
+    first, second = operand(node, 0), operand(node, 1)
+    if is_constant(first) == is_constant(second):
+        return None
+    varying, fixed = (second, first) if is_constant(first) else (first, second)
+    array = constant(fixed)
+    assert array is not None
+    return varying, array
+
+
+def window(node: ir.Node, kernel: tuple[int, ...]) -> tuple[list[int], list[int], list[int]] | None:
+    """A convolution's or a pool's strides, dilations and pads, with defaults made explicit."""
+    count = len(kernel)
+    strides = list(attribute(node, "strides", [1] * count))
+    dilations = list(attribute(node, "dilations", [1] * count))
+    auto_pad = attribute(node, "auto_pad", "NOTSET")
+    if not auto_pad.startswith("SAME"):
+        return strides, dilations, list(attribute(node, "pads", [0] * 2 * count))
+    totals = []
+    sizes = dims(operand(node, 0))[2:] or [None] * count
+    for size, taps, stride, dilation in zip(sizes, kernel, strides, dilations, strict=True):
+        if size is None and stride > 1:
+            return None
+        totals.append(max(0, (taps - 1) * dilation - ((size or 1) - 1) % stride))
+    smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
+    return strides, dilations, smaller + larger if auto_pad == "SAME_UPPER" else larger + smaller
+
+
+def reduced_axes(node: ir.Node) -> list[int] | None:
+    """A reduction's axes, counted from the front, wherever its opset keeps them."""
+    rank = len(dims(operand(node, 0)))
+    given = optional(node, 1)
+    axes = attribute(node, "axes", []) if given is None else constant(given)
+    if axes is None or not rank:
+        return None
+    if not len(axes):
+        return [] if attribute(node, "noop_with_empty_axes") else list(range(rank))
+    return sorted(int(axis) % rank for axis in axes)

@@ -1,0 +1,97 @@
+"""Which nodes a target cannot take."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+
+import onnx
+import onnx_ir as ir
+
+from edgeyard.errors import CompileError, format_list
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.manager import Pass, Rule, node_pass
+from edgeyard.passes.core.nodes import (
+    attribute,
+    constant,
+    dims,
+    module_of,
+    op_type,
+    operand,
+    static_dims,
+)
+from edgeyard.runtimes.target import Target
+
+Lowering = Callable[[Target], Pass]
+
+
+def features(node: ir.Node) -> Iterator[str]:
+    """The operator, and each use of it that only some targets have."""
+    yield op_type(node)
+    match op_type(node):
+        case "Resize":
+            if attribute(node, "antialias"):
+                yield "Resize:antialias"
+            if attribute(node, "mode") == "cubic":
+                yield "Resize:cubic"
+        case "Conv" | "ConvTranspose":
+            yield f"{op_type(node)}:{len(dims(operand(node, 0))) - 2}-D"
+        case "GridSample" if len(dims(operand(node, 0))) > 4:
+            yield "GridSample:5-D"
+        case "MaxPool" if len(node.outputs) > 1 and node.outputs[1].name:
+            yield "MaxPool:indices"
+        case "TopK" if (k := constant(operand(node, 1))) is not None and k.item() >= 3840:
+            yield "TopK:3840-or-more"
+
+
+def has_operator(target: Target, op_type: str) -> bool:
+    listed = target.operators is None or op_type in target.operators
+    return listed and op_type not in target.lacks and onnx.defs.has(op_type, target.opset)
+
+
+def lacking(node: ir.Node, target: Target) -> str | None:
+    """What the target lacks for this node, if anything."""
+    if node.domain:
+        return None if node.domain in target.domains else op_type(node)
+    if not has_operator(target, node.op_type):
+        return node.op_type
+    return next((feature for feature in features(node) if feature in target.lacks), None)
+
+
+def lowering(name: str, kinds: Collection[str]) -> Callable[[Rule], Lowering]:
+    """Make a pass of a rule that is offered only the nodes that the target cannot take."""
+
+    def decorate(rule: Rule) -> Lowering:
+        def for_target(target: Target) -> Pass:
+            def guarded(edit: Editor, node: ir.Node) -> None:
+                if lacking(node, target):
+                    rule(edit, node)
+
+            return node_pass(name, kinds)(guarded)
+
+        return for_target
+
+    return decorate
+
+
+def require_supported(model: ir.Model, target: Target, stuck: dict[ir.Node, str]) -> None:
+    """Name every operator that the target cannot take, with the modules that it came from."""
+    places: dict[str, dict[str, None]] = defaultdict(dict)
+    for node in model.graph.all_nodes():
+        problem = lacking(node, target) or stuck.get(node)
+        sized = all(static_dims(value) is not None for value in node.inputs if value is not None)
+        if not problem and not target.on_host and sized and _has_unknown_size(node):
+            problem = f"{op_type(node)} with a size that depends on the data"
+        if problem:
+            places[problem][module_of(node) or f"the top level ({node.name})"] = None
+    if places:
+        lines = [
+            f"  {problem.replace(':', ' with ')} in {format_list(modules, len(modules))}"
+            for problem, modules in places.items()
+        ]
+        raise CompileError(
+            "\n".join([f"The {target.name} target cannot take these operators:", *lines])
+            + "\nReplace them in the model, or move that step out of it and onto the host."
+        )
+
+
+def _has_unknown_size(node: ir.Node) -> bool:
+    return any(value.shape is not None and static_dims(value) is None for value in node.outputs)

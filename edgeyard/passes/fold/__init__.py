@@ -1,0 +1,1 @@
+"""Exact rewrites that remove work on every target."""

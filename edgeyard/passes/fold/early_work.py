@@ -1,0 +1,73 @@
+"""Doing per-pixel work before an enlargement, on the small map."""
+
+import onnx_ir as ir
+
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.manager import Refusal, node_pass
+from edgeyard.passes.core.nodes import (
+    ACTIVATIONS,
+    attribute,
+    dims,
+    kernel_size,
+    op_type,
+    operands,
+    reduced_axes,
+    window,
+)
+from edgeyard.passes.core.resizes import Upsampling
+
+_UNARY = ACTIVATIONS - {"PRelu"} | {"Abs", "Erf", "Exp", "Log", "Neg", "Reciprocal", "Sqrt"}
+_BROADCASTING = {"Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub"}
+_REDUCTIONS = {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"}
+_ALONG_AN_AXIS = {"Concat", "LogSoftmax", "Softmax"}
+
+
+def is_pointwise_conv(node: ir.Node) -> bool:
+    kernel = kernel_size(node)
+    geometry = window(node, kernel) if set(kernel) == {1} else None
+    return geometry is not None and set(geometry[0]) == {1} and not any(geometry[2])
+
+
+def _is_per_pixel(node: ir.Node, enlarged: list[ir.Value]) -> bool:
+    rank = len(dims(enlarged[0]))
+    others = [value for value in operands(node) if value not in enlarged]
+    if op_type(node) in _BROADCASTING:
+        return len(dims(node.outputs[0])) == rank and all(
+            value.shape is not None and set(dims(value)[2 - rank :]) <= {1} for value in others
+        )
+    if op_type(node) in _ALONG_AN_AXIS:
+        return not others and attribute(node, "axis", -1) % rank == 1
+    if enlarged != [node.inputs[0]]:
+        return False
+    if op_type(node) in _REDUCTIONS:
+        return reduced_axes(node) == [1] and bool(attribute(node, "keepdims", 1))
+    return (
+        is_pointwise_conv(node) if op_type(node) == "Conv" else not attribute(node, "training_mode")
+    )
+
+
+def _is_affine(node: ir.Node, enlarged: list[ir.Value]) -> bool:
+    """Interpolation's weights sum to one, so it commutes with shifts as well as with scales."""
+    if op_type(node) in ("Mul", "Div"):
+        return len(enlarged) == 1 and (op_type(node) == "Mul" or enlarged[0] is node.inputs[0])
+    return op_type(node) in ("Add", "BatchNormalization", "Concat", "Conv", "Neg", "Sub")
+
+
+@node_pass(
+    "work before enlarging",
+    {"BatchNormalization", "Conv", *_UNARY, *_BROADCASTING, *_REDUCTIONS, *_ALONG_AN_AXIS},
+)
+def early_work(edit: Editor, node: ir.Node) -> None:
+    found = {value: up for value in operands(node) if (up := Upsampling.behind(value))}
+    if not found or len(node.outputs) > 1:
+        return
+    first, *others = found.values()
+    enlarged = [value for value in operands(node) if value in found]
+    if not all(map(first.same_as, others)) or not _is_per_pixel(node, enlarged):
+        return
+    if not first.is_nearest and not _is_affine(node, enlarged):
+        raise Refusal(f"{op_type(node)} is not linear, so it stays after the interpolation")
+    inputs = [found[value].small if value in found else value for value in node.inputs]
+    small = edit.copy(node, *inputs)
+    if not edit.replace_if_cheaper({node.outputs[0]: first.apply(edit, small)}):
+        raise Refusal("enlarging its result would cost more than it saves")

@@ -1,0 +1,104 @@
+"""The folds, in order, repeated until the graph stops changing."""
+
+import copy
+
+import onnx
+import onnx_ir as ir
+import onnx_ir.passes.common as common
+
+from edgeyard.errors import InputError, first_line
+from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.fold.constants import fold_constants
+from edgeyard.passes.fold.early_work import early_work
+from edgeyard.passes.fold.gates import gates
+from edgeyard.passes.fold.linear_regions import linear_regions
+from edgeyard.passes.fold.matrix_chains import matrix_chains
+from edgeyard.passes.fold.norms_past_views import norms_past_views
+from edgeyard.passes.fold.painted_borders import painted_borders
+from edgeyard.passes.fold.plain_forms import plain_forms
+from edgeyard.passes.fold.sibling_convs import sibling_convs
+from edgeyard.passes.fold.split_convs import split_convs
+from edgeyard.passes.fold.transposed_convs import transposed_convs
+from edgeyard.passes.fold.upsampled_convs import upsampled_convs
+
+OLDEST_OPSET = 13
+MOST_ROUNDS = 4
+FOLDS = (
+    fold_constants,
+    plain_forms,
+    painted_borders,
+    linear_regions,
+    transposed_convs,
+    norms_past_views,
+    early_work,
+    split_convs,
+    upsampled_convs,
+    matrix_chains,
+    gates,
+)
+
+
+def apply_folds(manager: PassManager) -> None:
+    # Each pass runs again only if another has changed the graph since it last ran.
+    idle = 0
+    for step in FOLDS * MOST_ROUNDS:
+        idle = 1 if manager.apply(step) else idle + 1
+        if idle == len(FOLDS):
+            break
+    # Last, because its Split would hide the branches from the others.
+    manager.apply(sibling_convs)
+
+
+def editable(proto: onnx.ModelProto) -> ir.Model:
+    """The form that passes work on: no functions, weights as constants, opset 13 or later."""
+    opset = next(
+        (entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), 0
+    )
+    if not opset or not proto.graph.output:
+        raise InputError("This is not a whole ONNX model. Export it again.")
+    proto = with_open_sizes(proto)
+    if opset < OLDEST_OPSET:
+        try:
+            proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+        except Exception as error:
+            raise InputError(
+                f"The graph cannot be raised from opset {opset} ({first_line(error)}). Export it "
+                "again "
+                f"at opset {OLDEST_OPSET} or later."
+            ) from error
+    model = ir.serde.deserialize_model(proto)
+    model.ir_version = max(model.ir_version, 7)
+    ir.passes.Sequential(
+        common.InlinePass(),
+        common.RemoveInitializersFromInputsPass(),
+        common.TopologicalSortPass(),
+        common.NameFixPass(),
+    )(model)
+    return model
+
+
+def with_open_sizes(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy without the sizes written as -1 or 0 for "unknown", or itself if it has none."""
+
+    def unknown(graph: onnx.GraphProto) -> list[onnx.TensorShapeProto.Dimension]:
+        weights = {tensor.name for tensor in graph.initializer}
+        values = (
+            x for x in (*graph.input, *graph.output, *graph.value_info) if x.name not in weights
+        )
+        sizes = (size for value in values for size in value.type.tensor_type.shape.dim)
+        return [size for size in sizes if size.HasField("dim_value") and size.dim_value < 1]
+
+    if unknown(proto.graph):
+        proto = copy.deepcopy(proto)
+        for size in unknown(proto.graph):
+            size.ClearField("dim_value")
+    return proto
+
+
+def fold(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A new model that computes the same outputs with its training branches folded away."""
+    if not isinstance(model, onnx.ModelProto):
+        raise InputError(f"fold takes a ModelProto, not {type(model).__name__}. Use onnx.load.")
+    manager = PassManager(editable(model))
+    apply_folds(manager)
+    return ir.serde.serialize_model(manager.model)

@@ -1,0 +1,57 @@
+"""Writing constants assigned into zero padding as an addition.
+
+Diverse Branch Blocks and edge-oriented blocks pad, then assign their bias to the padding. PyTorch
+captures each assignment as a ScatterND, which hides that the whole is linear.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.manager import node_pass
+from edgeyard.passes.core.nodes import attribute, constant, op_type, operand, optional, static_dims
+
+_MOST_STEPS = 24
+
+
+def _is_step(node: ir.Node) -> bool:
+    if op_type(node) != "ScatterND":
+        return op_type(node) == "Transpose"
+    fixed = all(constant(value) is not None for value in node.inputs[1:])
+    return fixed and attribute(node, "reduction", "none") == "none"
+
+
+@node_pass("unpaint borders", {"Pad"})
+def painted_borders(edit: Editor, pad: ir.Node) -> None:
+    y, steps = pad.outputs[0], list[ir.Node]()
+    while len(steps) < _MOST_STEPS and len(y.consumers()) == 1 and _is_step(y.consumers()[0]):
+        steps.append(y.consumers()[0])
+        y = steps[-1].outputs[0]
+    shape, pads = static_dims(operand(pad, 0)), constant(operand(pad, 1))
+    if not shape or pads is None or pads.min() < 0 or "ScatterND" not in map(op_type, steps):
+        return
+    if attribute(pad, "mode", "constant") != "constant" or any(pad.inputs[3:]):
+        return
+    if optional(pad, 2) and not np.array_equal(constant(operand(pad, 2)), 0):  # type: ignore[arg-type]
+        return
+    # Number the input's elements, to see whether each comes through in its own place.
+    numbered = np.pad(np.arange(1.0, math.prod(shape) + 1).reshape(shape), pads.reshape(2, -1).T)
+    paint, painted = _follow(steps, np.zeros_like(numbered)), _follow(steps, numbered.copy())
+    if paint.shape != numbered.shape or paint[numbered > 0].any():
+        return
+    if np.array_equal(painted, numbered + paint):
+        paint = paint[:1] if (paint == paint[:1]).all() else paint
+        edit.anchor = steps[-1]
+        edit.replace({y: edit("Add", pad.outputs[0], paint)})
+
+
+def _follow(steps: list[ir.Node], array: np.ndarray) -> np.ndarray:
+    for step in steps:
+        if op_type(step) == "Transpose":
+            array = array.transpose(attribute(step, "perm"))
+        else:
+            indices = np.moveaxis(np.asarray(constant(operand(step, 1))), -1, 0)
+            array[tuple(indices)] = constant(operand(step, 2))
+    return array

@@ -1,0 +1,132 @@
+"""Removing nodes that do nothing, and writing roundabout ones in the form that runtimes expect."""
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.manager import node_pass
+from edgeyard.passes.core.nodes import (
+    attribute,
+    attributes,
+    constant,
+    dims,
+    op_type,
+    operand,
+    optional,
+    private_producer,
+    reduced_axes,
+    static_dims,
+)
+
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def _unchanged(edit: Editor, node: ir.Node) -> ir.Value | None:
+    x, y = operand(node, 0), node.outputs[0]
+    if any(extra.uses() or extra.is_graph_output() for extra in node.outputs[1:]):
+        return None
+    same_shape = static_dims(x) is not None and static_dims(x) == static_dims(y)
+    match op_type(node):
+        case "Identity":
+            idle = not y.is_graph_output() or (x.producer() and not x.is_graph_output())
+        case "Dropout":
+            training = optional(node, 2)
+            idle = training is None or np.array_equal(constant(training), False)  # type: ignore[arg-type]
+        case "Cast":
+            idle = x.dtype == y.dtype
+        case "Transpose":
+            idle = list(attribute(node, "perm", [1, 0])) == list(range(len(dims(x))))
+        case "Slice":
+            steps = constant(optional(node, 4)) if optional(node, 4) else np.ones(1)
+            idle = same_shape and steps is not None and bool((steps > 0).all())
+        case "Pad":
+            pads = constant(operand(node, 1))
+            idle = pads is not None and not pads.any()
+        case "Resize":
+            idle = same_shape and optional(node, 3) is not None and optional(node, 1) is None
+        case "Concat":
+            idle = len(node.inputs) == 1
+        case "AveragePool":
+            idle = same_shape and set(attribute(node, "kernel_shape")) == {1}
+        case other:
+            idle = same_shape and other in (*_RESHAPES, "Expand")
+    return x if idle else None
+
+
+def _one_reshape(edit: Editor, node: ir.Node) -> ir.Value | None:
+    earlier, shape = private_producer(operand(node, 0), *_RESHAPES), static_dims(node.outputs[0])
+    return edit("Reshape", operand(earlier, 0), shape) if earlier and shape and all(shape) else None
+
+
+def _one_transpose(edit: Editor, node: ir.Node) -> ir.Value | None:
+    outer = attribute(node, "perm")
+    earlier = operand(node, 0).producer()
+    if not outer or earlier is None:
+        return None
+    if op_type(earlier) == "Transpose" and (inner := attribute(earlier, "perm")):
+        return edit("Transpose", operand(earlier, 0), perm=[inner[axis] for axis in outer])
+    # PyTorch writes x[:, [2, 1, 0]] as a GatherND between two Transposes.
+    if op_type(earlier) != "GatherND" or attribute(earlier, "batch_dims"):
+        return None
+    first, indices = operand(earlier, 0).producer(), constant(operand(earlier, 1))
+    if (
+        first is None
+        or op_type(first) != "Transpose"
+        or indices is None
+        or indices.shape[1:] != (1,)
+    ):
+        return None
+    inner = attribute(first, "perm", [])
+    if len(inner) != len(outer) or [inner[axis] for axis in outer] != sorted(outer):
+        return None
+    return edit("Gather", operand(first, 0), indices[:, 0], axis=inner[0])
+
+
+def _global_pool(edit: Editor, node: ir.Node) -> ir.Value | None:
+    x = operand(node, 0)
+    if len(dims(x)) == 4 and reduced_axes(node) == [2, 3] and x.dtype == ir.DataType.FLOAT:
+        pooled = edit("GlobalAveragePool", x)
+        return pooled if attribute(node, "keepdims", 1) else edit("Flatten", pooled)
+    return None
+
+
+def _plain_resize(edit: Editor, node: ir.Node) -> ir.Value | None:
+    before, after = static_dims(operand(node, 0)), static_dims(node.outputs[0])
+    settings = attributes(node)
+    if (
+        not before
+        or not after
+        or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
+    ):
+        return None
+    if "axes" in settings and optional(node, 1) is None:
+        axes, scales = list(settings.pop("axes").value), constant(optional(node, 2))
+        if optional(node, 3):
+            return edit("Resize", operand(node, 0), None, None, after, **settings)
+        if scales is not None:
+            every = np.ones(len(before), np.float32)
+            every[axes] = scales
+            return edit("Resize", operand(node, 0), None, every, **settings)
+    # Antialiasing widens the filter only when shrinking.
+    shrinks = any(new < old for old, new in zip(before, after, strict=True))
+    if attribute(node, "antialias") and not shrinks and attribute(node, "mode") == "linear":
+        return edit("Resize", *node.inputs, **settings | {"antialias": 0, "exclude_outside": 0})
+    return None
+
+
+_FORMS = {
+    **dict.fromkeys(_RESHAPES, _one_reshape),
+    "ReduceMean": _global_pool,
+    "Resize": _plain_resize,
+    "Transpose": _one_transpose,
+}
+_MAY_BE_IDLE = ("AveragePool", "Cast", "Concat", "Dropout", "Expand", "Identity", "Pad", "Slice")
+
+
+@node_pass("plain forms", {*_FORMS, *_MAY_BE_IDLE})
+def plain_forms(edit: Editor, node: ir.Node) -> None:
+    plain = _unchanged(edit, node)
+    if plain is None and op_type(node) in _FORMS:
+        plain = _FORMS[op_type(node)](edit, node)
+    if plain is not None:
+        edit.replace({node.outputs[0]: plain})

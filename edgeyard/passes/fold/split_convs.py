@@ -1,0 +1,68 @@
+"""Splitting a convolution over a concatenation into a sum of convolutions, where that pays."""
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.manager import Refusal, node_pass
+from edgeyard.passes.core.nodes import (
+    attribute,
+    attributes,
+    constant,
+    dims,
+    has_constant_weights,
+    op_type,
+    operand,
+    operands,
+    optional,
+)
+from edgeyard.passes.core.resizes import Upsampling
+from edgeyard.passes.fold import upsampled_convs
+from edgeyard.passes.fold.early_work import is_pointwise_conv
+
+
+@node_pass("split over concatenations", {"Conv"})
+def split_convs(edit: Editor, node: ir.Node) -> None:
+    concat = operand(node, 0).producer()
+    if concat is None or op_type(concat) != "Concat" or attribute(node, "group", 1) != 1:
+        return
+    parts, rank = operands(concat), len(dims(operand(node, 1)))
+    if not has_constant_weights(node) or attribute(concat, "axis") % rank != 1:
+        return
+    if len(parts) < 2 or not all(len(dims(part)) == rank and dims(part)[1] for part in parts):
+        return
+    shrinkable = [index for index, part in enumerate(parts) if _enlargement(node, part)]
+    others = [index for index in range(len(parts)) if index not in shrinkable]
+    plans = [[[index] for index in range(len(parts))]]
+    if shrinkable and len(others) > 1:
+        plans.insert(0, [others, *([index] for index in shrinkable)])
+    for plan in plans:
+        if edit.replace_if_cheaper({node.outputs[0]: _draft(edit, node, parts, plan)}):
+            return
+    raise Refusal("adding the parts' results would cost more than the concatenation")
+
+
+def _enlargement(conv: ir.Node, part: ir.Value) -> Upsampling | None:
+    up = Upsampling.behind(part)
+    return up if up and (is_pointwise_conv(conv) or upsampled_convs.applies(conv, up)) else None
+
+
+def _draft(edit: Editor, conv: ir.Node, parts: list[ir.Value], plan: list[list[int]]) -> ir.Value:
+    ends = np.cumsum([dims(part)[1] or 0 for part in parts])
+    slices = np.split(np.asarray(constant(operand(conv, 1))), ends[:-1], axis=1)
+    bias, total = optional(conv, 2), None
+    for group in plan:
+        weight = np.concatenate([slices[index] for index in group], axis=1)
+        x = parts[group[0]]
+        if len(group) > 1:
+            x = edit("Concat", *(parts[index] for index in group), axis=1)
+        up = _enlargement(conv, x)
+        if up is None:
+            y = edit("Conv", x, weight, bias, **attributes(conv))
+        elif is_pointwise_conv(conv):
+            y = up.apply(edit, edit("Conv", up.small, weight, bias, **attributes(conv)))
+        else:
+            y = upsampled_convs.draft(edit, up, weight, constant(bias))
+        bias, total = None, y if total is None else edit("Add", total, y)
+    assert total is not None
+    return total

@@ -1,0 +1,51 @@
+"""Computing a 3×3 convolution over repeated pixels from the small map, at 4/9 of the work."""
+
+import itertools
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.manager import Refusal, node_pass
+from edgeyard.passes.core.nodes import (
+    attribute,
+    constant,
+    has_constant_weights,
+    kernel_size,
+    operand,
+    optional,
+    window,
+)
+from edgeyard.passes.core.resizes import Upsampling
+
+
+def applies(conv: ir.Node, up: Upsampling) -> bool:
+    plain = kernel_size(conv) == (3, 3) and attribute(conv, "group", 1) == 1
+    return plain and bool(up.repeats) and window(conv, (3, 3)) == ([1, 1], [1, 1], [1, 1, 1, 1])
+
+
+def draft(edit: Editor, up: Upsampling, weight: np.ndarray, bias: np.ndarray | None) -> ir.Value:
+    """Any 3×3 window covers at most 2×2 small pixels. Outputs that cover the same four are the
+    channels of one 2×2 convolution, and form blocks that start one pixel before the map does.
+    """
+    factor = up.repeats or 0
+    phases = np.zeros((factor, factor, *weight.shape[:2], 2, 2))
+    for row, column, down, across in itertools.product(*[range(factor)] * 2, *[range(3)] * 2):
+        source = (int(row + down >= 2), int(column + across >= 2))
+        phases[row, column, :, :, source[0], source[1]] += weight[:, :, down, across]
+    kernel = phases.reshape(-1, weight.shape[1], 2, 2)
+    biases = None if bias is None else np.tile(bias.astype(np.float64), factor**2)
+    blocks = edit("Conv", up.small, kernel, biases, kernel_shape=[2, 2], pads=[1, 1, 1, 1])
+    shifted = edit("DepthToSpace", blocks, blocksize=factor)
+    return edit("Slice", shifted, [1, 1], [size + 1 for size in up.after], [2, 3])
+
+
+@node_pass("convolve before enlarging", {"Conv"})
+def upsampled_convs(edit: Editor, node: ir.Node) -> None:
+    up = Upsampling.behind(operand(node, 0))
+    if up is None or not applies(node, up) or not has_constant_weights(node):
+        return
+    weight = np.asarray(constant(operand(node, 1)))
+    small = draft(edit, up, weight, constant(optional(node, 2)))
+    if not edit.replace_if_cheaper({node.outputs[0]: small}):
+        raise Refusal("rearranging the pixels would cost more than the smaller convolution saves")

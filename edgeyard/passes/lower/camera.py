@@ -1,0 +1,37 @@
+"""Putting the camera's uint8 frame in front of a graph that takes a normalised image."""
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.manifest import TaskSpec
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.manager import Outcome, Pass
+
+
+def camera_inputs(task: TaskSpec) -> Pass:
+    """The folds then take the scale and the channel order into the first convolution."""
+    frame = task.frame
+
+    def run(model: ir.Model) -> Outcome:
+        edit = Editor(model)
+        for index, old in enumerate(list(model.graph.inputs)):
+            if old.name not in ("image", "imu"):
+                continue
+            edit.anchor = model.graph[0]
+            interleaved = old.name == "image" and frame.layout == "rgb-interleaved"
+            shape = ir.Shape([1, *frame.size, 3]) if interleaved else old.shape
+            raw = ir.val(old.name, ir.DataType.UINT8, shape)
+            x = edit("Cast", raw, to=ir.DataType.FLOAT)
+            if interleaved:
+                x = edit("Transpose", x, perm=[0, 3, 1, 2])
+            if old.name == "image":
+                if not frame.layout.startswith(frame.colour):
+                    x = edit("Gather", x, [2, 1, 0], axis=1)
+                x = edit("Sub", x, 255 * np.reshape(frame.mean, (3, 1, 1)))
+                x = edit("Div", x, 255 * np.reshape(frame.std, (3, 1, 1)))
+            model.graph.inputs[index] = raw
+            edit.replace({old: x}, module="camera")
+        edit.finish()
+        return Outcome(edit.rewrites)
+
+    return Pass("take camera frames", run)

@@ -1,0 +1,72 @@
+"""Convolutions over one or three axes, written as convolutions over two."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.nodes import (
+    attribute,
+    constant,
+    op_type,
+    operand,
+    optional,
+    static_dims,
+    window,
+)
+from edgeyard.passes.core.support import lowering
+
+
+@lowering("lower convolutions to 2-D", {"Conv", "ConvTranspose"})
+def lower_conv_rank(edit: Editor, node: ir.Node) -> None:
+    x, weight = operand(node, 0), constant(operand(node, 1))
+    before, after = static_dims(x), static_dims(node.outputs[0])
+    geometry = None if weight is None else window(node, weight.shape[2:])
+    implied = attribute(node, "auto_pad", "").startswith("SAME") or attribute(node, "output_shape")
+    if weight is None or not (before and after and geometry):
+        return
+    if implied and op_type(node) == "ConvTranspose":
+        return
+    (strides, dilations, pads), axes = geometry, len(before) - 2
+    settings: dict[str, Any] = {
+        "group": attribute(node, "group", 1),
+        "strides": [1, *strides][-2:],
+        "dilations": [1, *dilations][-2:],
+        "pads": [0, *pads[:axes]][-2:] + [0, *pads[axes:]][-2:],
+    }
+    if extra := attribute(node, "output_padding"):
+        settings["output_padding"] = [0, *extra][-2:]
+    if axes == 1:
+        row = edit("Reshape", x, [*before[:2], 1, before[2]])
+        y = edit(node.op_type, row, weight[:, :, None], optional(node, 2), **settings)
+    else:
+        # Each tap along the depth is a 2-D convolution over a batch of slices.
+        batch, channels, depth, height, width = before
+        slices = edit("Transpose", edit("Reshape", x, [*before[:3], -1]), perm=[0, 2, 1, 3])
+        slices = edit("Reshape", slices, [batch * depth, channels, height, width])
+        slices = edit("Concat", slices, np.zeros((1, channels, height, width)), axis=0)
+        terms = []
+        for tap in range(weight.shape[2]):
+            offset = tap * dilations[0] - pads[0]
+            read = _slices_read(op_type(node), batch, depth, after[2], strides[0], offset)
+            picked, bias = edit("Gather", slices, read, axis=0), None if tap else optional(node, 2)
+            terms.append(edit(node.op_type, picked, weight[:, :, tap], bias, **settings))
+        y = terms[0]
+        for term in terms[1:]:
+            y = edit("Add", y, term)
+        y = edit(
+            "Transpose", edit("Reshape", y, [batch, after[2], after[1], -1]), perm=[0, 2, 1, 3]
+        )
+    edit.replace({node.outputs[0]: edit("Reshape", y, list(after))})
+
+
+def _slices_read(
+    op_type: str, batch: int, before: int, after: int, stride: int, offset: int
+) -> np.ndarray:
+    """For each output slice, the input slice under one tap, or else the last, which is zeros."""
+    places = np.arange(after)
+    source = places * stride + offset if op_type == "Conv" else (places - offset) / stride
+    inside = (source >= 0) & (source < before) & (source % 1 == 0)
+    indices = np.where(inside, np.arange(batch)[:, None] * before + source, batch * before)
+    return indices.astype(np.int64).ravel()

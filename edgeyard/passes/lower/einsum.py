@@ -1,0 +1,83 @@
+"""Einsum, as transposes, sums and matrix products."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from edgeyard.passes.core.editor import Editor
+from edgeyard.passes.core.nodes import attribute, dims, operands, static_dims
+from edgeyard.passes.core.support import lowering
+
+# Labels for the axes that "..." stands for, which line up from the right.
+_ELLIPSIS = "01234567"
+
+
+class Term(NamedTuple):
+    value: ir.Value
+    labels: str
+
+
+@lowering("lower Einsum", {"Einsum"})
+def lower_einsum(edit: Editor, node: ir.Node) -> None:
+    written, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
+    terms = [
+        Term(
+            value,
+            labels.replace("...", _ELLIPSIS[len(_ELLIPSIS) + len(labels) - 3 - len(dims(value)) :]),
+        )
+        for value, labels in zip(operands(node), written.split(","), strict=True)
+    ]
+    every = "".join(term.labels for term in terms)
+    spread = "".join(label for label in _ELLIPSIS if label in every)
+    once = sorted(label for label in every if every.count(label) == 1 and label not in spread)
+    result = result.replace("...", spread) if arrow else spread + "".join(once)
+    sizes: dict[str, int] = {}
+    for value, labels in terms:
+        shape = static_dims(value)
+        if shape is None or len(set(labels)) < len(labels):
+            return  # a diagonal
+        if any(sizes.setdefault(a, size) != size for a, size in zip(labels, shape, strict=True)):
+            return  # a broadcast
+    total, *rest = terms
+    while rest:
+        other = rest.pop(0)
+        total = _product(edit, total, other, result + "".join(t.labels for t in rest), sizes)
+    total = _summed(edit, total, result)
+    edit.replace({node.outputs[0]: _arranged(edit, total, result)})
+
+
+def _summed(edit: Editor, term: Term, needed: str) -> Term:
+    axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
+    kept = "".join(label for label in term.labels if label in needed)
+    return Term(edit.reduce("ReduceSum", term.value, axes, keepdims=0), kept) if axes else term
+
+
+def _arranged(edit: Editor, term: Term, labels: str) -> ir.Value:
+    if labels == term.labels:
+        return term.value
+    return edit("Transpose", term.value, perm=[term.labels.index(label) for label in labels])
+
+
+def _product(edit: Editor, left: Term, right: Term, needed: str, sizes: dict[str, int]) -> Term:
+    left, right = (
+        _summed(edit, left, needed + right.labels),
+        _summed(edit, right, needed + left.labels),
+    )
+    batch = "".join(label for label in left.labels if label in right.labels and label in needed)
+    inner = "".join(label for label in left.labels if label not in needed)
+    rows = "".join(label for label in left.labels if label not in right.labels)
+    columns = "".join(label for label in right.labels if label not in left.labels)
+
+    def matrices(term: Term, *groups: str) -> ir.Value:
+        shape = [math.prod(sizes[label] for label in group) for group in groups]
+        return edit("Reshape", _arranged(edit, term, "".join(groups)), shape)
+
+    product = edit(
+        "MatMul", matrices(left, batch, rows, inner), matrices(right, batch, inner, columns)
+    )
+    labels = batch + rows + columns
+    return Term(
+        edit("Reshape", product, np.array([sizes[label] for label in labels], np.int64)), labels
+    )

@@ -1,0 +1,36 @@
+"""The lowerings, in order: each may leave operators for the later ones."""
+
+from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.fold.constants import fold_constants
+from edgeyard.passes.fold.linear_regions import linear_regions
+from edgeyard.passes.fold.plain_forms import plain_forms
+from edgeyard.passes.lower.conv_rank import lower_conv_rank
+from edgeyard.passes.lower.deform_conv import lower_deform_conv
+from edgeyard.passes.lower.einsum import lower_einsum
+from edgeyard.passes.lower.elementwise import lower_elementwise
+from edgeyard.passes.lower.grid_sample import lower_grid_sample
+from edgeyard.passes.lower.narrow_rows import narrow_rows
+from edgeyard.passes.lower.norms import lower_norms
+from edgeyard.passes.lower.opset import lower_opset
+from edgeyard.passes.lower.resize import lower_resize
+from edgeyard.runtimes.target import Target
+
+LOWERINGS = (
+    lower_conv_rank,
+    lower_deform_conv,
+    lower_grid_sample,
+    lower_einsum,
+    lower_resize,
+    lower_norms,
+)
+
+
+def apply_lowerings(manager: PassManager, target: Target) -> None:
+    if sum(manager.apply(lowering(target)) for lowering in LOWERINGS):
+        # What was written out may start or end with a scale that a convolution can take in.
+        for step in (fold_constants, plain_forms, linear_regions):
+            manager.apply(step)
+    # Not folded afterwards: compilers fuse these by their shape.
+    manager.apply(lower_elementwise(target))
+    manager.apply(narrow_rows(target))
+    manager.apply(lower_opset(target))

@@ -1,0 +1,96 @@
+"""Rewriting nodes for an older opset.
+
+The MyriadX compiler reads a newer opset as 13 and can give a wrong blob, and neither PyTorch nor
+ONNX's converter goes down reliably. So each node is checked against the older operator's schema.
+"""
+
+import onnx
+import onnx_ir as ir
+
+from edgeyard.passes.core.manager import Outcome, Pass
+from edgeyard.passes.core.nodes import attribute, constant, dims, op_type, optional
+from edgeyard.passes.core.support import require_supported
+from edgeyard.runtimes.target import Target
+
+# Attributes that concern only FP8 types or training.
+_IRRELEVANT = ("saturate", "round_mode")
+_OLD_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
+# Attributes' values, with the opset that brought each.
+_NEWER_VALUES = (
+    ("mode", "wrap", 19),
+    ("coordinate_transformation_mode", "half_pixel_symmetric", 19),
+    ("reduction", "max", 18),
+    ("reduction", "min", 18),
+)
+
+
+def lower_opset(target: Target) -> Pass:
+    def run(model: ir.Model) -> Outcome:
+        graph, opset = model.graph, model.graph.opset_imports[""]
+        older = min(opset, target.opset)
+        stuck, rewrites = {}, int(older < opset)
+        for node in graph.all_nodes():
+            if older < opset and not node.domain and onnx.defs.has(node.op_type, older):
+                _adapt(graph, node, opset, older)
+                if problem := _fit_schema(node, opset, older):
+                    stuck[node] = f"{node.op_type} with {problem} (newer than opset {older})"
+            node.version = None
+        require_supported(model, target, stuck)
+        graph.opset_imports[""] = older
+        domains = {"", *(node.domain for node in graph.all_nodes())}
+        for domain in graph.opset_imports.keys() - domains:
+            del graph.opset_imports[domain]
+        # Older parsers refuse a newer file format, even where the graph would suit them.
+        model.ir_version = onnx.helper.find_min_ir_version_for(
+            [onnx.helper.make_opsetid("", older)]
+        )
+        return Outcome(rewrites)
+
+    return Pass(f"lower to opset {target.opset}", run)
+
+
+def _adapt(graph: ir.Graph, node: ir.Node, opset: int, older: int) -> None:
+    if op_type(node).startswith("Reduce") and op_type(node) != "ReduceSum" and older < 18 <= opset:
+        axes = constant(optional(node, 1))
+        if optional(node, 1) is None or axes is not None:
+            node.resize_inputs(1)
+        if axes is not None and axes.size:
+            node.attributes.add(ir.AttrInt64s("axes", axes.tolist()))
+            node.attributes.pop("noop_with_empty_axes", None)
+    elif op_type(node) == "Split" and older < 18 and "num_outputs" in node.attributes:
+        sizes = [dims(part)[attribute(node, "axis", 0)] for part in node.outputs if dims(part)]
+        if len(sizes) == len(node.outputs) and all(sizes):
+            del node.attributes["num_outputs"]
+            tensor = ir.tensor(sizes, ir.DataType.INT64)
+            split = ir.val(f"{node.name}.sizes", tensor.dtype, [len(sizes)], const_value=tensor)
+            graph.register_initializer(split)
+            node.resize_inputs(2)
+            node.replace_input_with(1, split)
+    elif op_type(node) == "Reshape" and (shape := constant(optional(node, 1))) is not None:
+        if shape.all():
+            node.attributes.pop("allowzero", None)
+    elif op_type(node) == "AveragePool" and set(attribute(node, "dilations", [1])) == {1}:
+        node.attributes.pop("dilations", None)
+    elif op_type(node) == "GridSample" and older < 20 <= opset:
+        mode = attribute(node, "mode", "linear")
+        node.attributes.add(ir.AttrString("mode", _OLD_GRID_MODES.get(mode, mode)))
+
+
+def _fit_schema(node: ir.Node, opset: int, older: int) -> str | None:
+    """Drop the attributes that the older operator lacks and that are at their defaults."""
+    new, old = (onnx.defs.get_schema(node.op_type, version) for version in (opset, older))
+    for name in node.attributes.keys() - old.attributes.keys():
+        default = new.attributes[name].default_value
+        is_default = default.type and ir.serde.deserialize_attribute(default).value == attribute(
+            node, name
+        )
+        if not is_default and name not in _IRRELEVANT:
+            return f"the attribute {name}"
+        del node.attributes[name]
+    if any(node.inputs[old.max_input :]):
+        return f"the input {new.inputs[old.max_input].name}"
+    node.resize_inputs(min(len(node.inputs), old.max_input))
+    for name, value, since in _NEWER_VALUES:
+        if attribute(node, name) == value and older < since:
+            return f"{name} {value}"
+    return None

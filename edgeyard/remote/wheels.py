@@ -1,0 +1,110 @@
+"""The runtime's wheels for a board, fetched on the host, since a boat has no internet."""
+
+import importlib.metadata
+import logging
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from zipfile import Path as ZipPath
+
+from filelock import FileLock
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from edgeyard import storage
+from edgeyard.errors import PrerequisiteError, first_line
+
+OLDEST_PYTHON, OLDEST_GLIBC_MINOR = (3, 10), 17
+
+
+@dataclass(frozen=True)
+class Platform:
+    python: str
+    machine: str
+    glibc: str
+    # The major version of its CUDA.
+    cuda: str | None = None
+
+    def applying(self, texts: Iterable[str], extras: Collection[str] = ()) -> Iterator[Requirement]:
+        """Those of the requirements that hold on the board, without their conditions."""
+        facts = {
+            "python_version": self.python.rpartition(".")[0],
+            "python_full_version": self.python,
+            "platform_machine": self.machine,
+            "platform_system": "Linux",
+            "sys_platform": "linux",
+        }
+        for requirement in map(Requirement, texts):
+            marker, requirement.marker = requirement.marker, None
+            if not marker or any(marker.evaluate(facts | {"extra": x}) for x in ("", *extras)):
+                yield requirement
+
+    def pip_options(self) -> list[str]:
+        newest = int(self.glibc.split(".")[1])
+        tags = [f"manylinux_2_{minor}" for minor in range(newest, OLDEST_GLIBC_MINOR - 1, -1)]
+        platforms = [f"--platform={tag}_{self.machine}" for tag in (*tags, "manylinux2014")]
+        return [f"--python-version={self.python}", "--implementation=cp", *platforms]
+
+
+def requirements(board: Platform, extras: Collection[str]) -> list[str]:
+    wanted = ["pip"]
+    for requirement in board.applying(importlib.metadata.requires("edgeyard") or (), extras):
+        if requirement.name == "cuda-bindings":
+            if board.cuda is None:
+                raise PrerequisiteError(
+                    "The board has no CUDA in /usr/local/cuda. On a Jetson, run: sudo apt install "
+                    "nvidia-jetpack"
+                )
+            requirement.specifier &= f"=={board.cuda}.*"
+        wanted.append(str(requirement))
+    return sorted(set(wanted))
+
+
+def wheels_for(board: Platform, extras: Collection[str]) -> Path:
+    """A folder of them. It is cached, so only the first job needs a package index."""
+    if tuple(map(int, board.python.split(".")[:2])) < OLDEST_PYTHON or not board.glibc:
+        raise PrerequisiteError(
+            f"The board has Python {board.python}, and edgeyard needs 3.10 or later on Linux with "
+            "glibc. On a Jetson, install JetPack 6 or later."
+        )
+    wanted = requirements(board, extras)
+    folder = storage.cache_entry("wheels", storage.short_hash(board.pip_options(), wanted))
+    if folder.exists():  # a read-only cache could not hold the lock
+        return folder
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            logging.getLogger("edgeyard").info(
+                "Fetching wheels for Python %s on %s, once", board.python, board.machine
+            )
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                _download(board, wanted, Path(scratch)).rename(folder)
+    return folder
+
+
+def _download(board: Platform, wanted: list[str], scratch: Path) -> Path:
+    # pip judges conditions such as python_version<"3.11" by the host, so this adds what it skips.
+    while True:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        command = [sys.executable, "-m", "pip", "download", "--only-binary=:all:"]
+        command += [*board.pip_options(), f"--dest={folder}", *wanted]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+        if done.returncode:
+            said = first_line(done.stderr.strip().rpartition("\n")[2])
+            raise PrerequisiteError(
+                f"pip could not fetch the board's wheels ({said}). Run this once where the host "
+                "reaches its package index."
+            )
+        wheels = sorted(folder.glob("*.whl"))
+        have = {canonicalize_name(wheel.name.partition("-")[0]) for wheel in wheels}
+        needs = board.applying(text for wheel in wheels for text in _needs_of(wheel))
+        if not (skipped := [str(x) for x in needs if canonicalize_name(x.name) not in have]):
+            return folder
+        wanted = [*wanted, *skipped]
+
+
+def _needs_of(wheel: Path) -> list[str]:
+    info = next(entry for entry in ZipPath(wheel).iterdir() if entry.name.endswith(".dist-info"))
+    return importlib.metadata.PathDistribution(info).requires or []

@@ -1,0 +1,69 @@
+"""Results as one CSV table, with a row for each result or module."""
+
+import csv
+import io
+from collections.abc import Iterator
+
+from edgeyard.benchmarks.results import Environment
+from edgeyard.data.tables import inert
+from edgeyard.reports.gathering import Results
+
+Row = dict[str, object]
+_IDENTITY = {"bundle", "bundle_id", "graph_sha256", "target", "precision", "runtime", "threads"}
+
+
+def as_csv(results: Results) -> str:
+    rows = list(_rows(results))
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerow(columns)
+    table.writerows([inert(row.get(name)) for name in columns] for row in rows)
+    return text.getvalue()
+
+
+def _start(kind: str, machine: Environment) -> Row:
+    return {"kind": kind} | machine.model_dump(
+        include={"time", "git_commit", "hardware", "power_mode"}
+    )
+
+
+def _rows(results: Results) -> Iterator[Row]:
+    for run in results.runs:
+        result = run.result
+        yield (
+            _start("bench", run.environment)
+            | result.model_dump(include=_IDENTITY | {"fps", "throughput_fps", "peak_memory_mb"})
+            | {"untrained": result.model.untrained, "throttled": result.thermal.throttled}
+            | {
+                f"{stage}_{name}_ms": ms
+                for stage, latency in result.latency_ms.items()
+                for name, ms in latency
+            }
+            | (result.power.model_dump(exclude={"series"}) if result.power else {})
+        )
+    for evaluation in results.evaluations:
+        for scored in evaluation.results:
+            yield (
+                {"kind": "eval", "bundle": scored.name}
+                | {"data": evaluation.data, "against": evaluation.against}
+                | {"untrained": scored.model.untrained}
+                | scored.model_dump(
+                    include={"bundle_id", "graph_sha256", "precision", "emulated", "frames"}
+                )
+                | {f"score_{name}": score for name, score in scored.scores.items()}
+            )
+    for verdict in results.verdicts:
+        low, high = verdict.interval or (None, None)
+        yield (
+            _start("check", verdict.environment)
+            | {"bundle": verdict.candidate.name, "baseline": verdict.baseline.name}
+            | verdict.candidate.model_dump(include=_IDENTITY)
+            | verdict.model_dump(include={"verdict", "margin", "ratio"})
+            | {"ratio_low": low, "ratio_high": high, "rounds": verdict.rounds}
+        )
+    for profile in results.profiles:
+        start = _start("profile", profile.environment) | profile.model_dump(include=_IDENTITY)
+        for module in profile.modules:
+            figures = module.model_dump(exclude={"name"}, exclude_none=True)
+            yield start | {"module": module.name} | figures

@@ -1,0 +1,1 @@
+"""One package a target, holding all that knows its vendor."""

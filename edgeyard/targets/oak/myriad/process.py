@@ -1,0 +1,56 @@
+"""Starting the worker, and turning the ways that it can die into errors."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from edgeyard.errors import CompileError, first_line
+
+COMMAND = [sys.executable, "-m", "edgeyard.targets.oak.myriad.worker"]
+_SOURCE_LINE = re.compile(r"(\[ \w+ \]\s*)?\S+\.[ch]pp:\d+")
+
+
+class Worker:
+    """Starts at once. Leaving the `with` block stops it."""
+
+    def __init__(self, action: str, scratch: Path, timeout: float, **arguments: Any) -> None:
+        self._timeout = timeout
+        # Another OpenVINO on the library path must not be mixed with this one.
+        environment = os.environ | {"TMPDIR": str(scratch)}
+        if "libraries" in arguments:
+            environment["LD_LIBRARY_PATH"] = str(arguments["libraries"])
+        self._process = subprocess.Popen(
+            [*COMMAND, action, json.dumps(arguments, default=str)],
+            cwd=scratch,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+
+    def wait(self) -> None:
+        try:
+            said, _ = self._process.communicate(timeout=self._timeout)
+        except subprocess.TimeoutExpired:
+            raise CompileError(
+                f"The MyriadX compiler did not finish in {self._timeout} s. Raise --timeout, or "
+                "lower the input's size."
+            ) from None
+        if status := self._process.returncode:
+            _, aborted, message = said.partition("what():")
+            last = said.strip().splitlines()[-1:] or [f"it ended with status {status}"]
+            cause = first_line(_SOURCE_LINE.sub("", message), 4) if aborted else first_line(last[0])
+            raise CompileError(f"The MyriadX compiler failed: {cause}")
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.kill()
+        self._process.communicate()

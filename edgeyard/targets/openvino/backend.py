@@ -1,0 +1,156 @@
+"""Running on the CPU through OpenVINO."""
+
+import sys
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from edgeyard.bundle import GRAPH, Bundle, Tensors
+from edgeyard.errors import CompileError, first_line, needs_extra
+from edgeyard.manifest import Manifest
+from edgeyard.runtimes import compiled_cache, saturation
+from edgeyard.runtimes.backend import Backend, Settings
+
+
+def import_openvino() -> Any:
+    """Importing OpenVINO reports to Intel, unless its telemetry package seems absent."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("openvino_telemetry", None)
+    try:
+        with needs_extra("openvino"):
+            import openvino
+    finally:
+        if modules["openvino_telemetry"] is None:
+            del modules["openvino_telemetry"]
+    return openvino
+
+
+def _deform_conv(node: Any) -> Any:
+    """OpenVINO's kernel beats our lowering, but its ONNX reader knows it only from 2026.5."""
+    ops = import_openvino().opset8
+    given = [node.get_input(index) for index in range(node.get_input_size())]
+    x, weight, offsets, bias, mask = (
+        None if value is None or value.get_node().get_type_name() == "NullNode" else value
+        for value in [*given, None, None][:5]
+    )
+    pads = node.get_attribute("pads", [0] * 4)
+    y = ops.deformable_convolution(
+        x,
+        offsets,
+        weight,
+        strides=node.get_attribute("strides", [1, 1]),
+        pads_begin=pads[:2],
+        pads_end=pads[2:],
+        dilations=node.get_attribute("dilations", [1, 1]),
+        mask=mask,
+        group=node.get_attribute("group", 1),
+        deformable_group=node.get_attribute("offset_group", 1),
+        bilinear_interpolation_pad=True,
+    )
+    return (y if bias is None else ops.add(y, ops.reshape(bias, [1, -1, 1, 1], False))).outputs()
+
+
+def has_bf16() -> bool:
+    return "BF16" in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def _keeping_fp32(core: Any, graph: Path, manifest: Manifest) -> Any:
+    """The mark that keeps a node out of bf16 can be set only in OpenVINO's own file format."""
+    kept = {*manifest.fp32_nodes}
+    kept |= {name for layer in manifest.layers if layer.name in kept for name in layer.outputs}
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "model.xml")
+        import_openvino().save_model(core.read_model(graph), path, compress_to_fp16=False)
+        tree = ElementTree.parse(path)
+        for layer in tree.iter("layer"):
+            if layer.attrib["name"].removesuffix("/WithoutBiases") in kept:
+                marks = layer.find("rt_info")
+                marks = ElementTree.SubElement(layer, "rt_info") if marks is None else marks
+                ElementTree.SubElement(marks, "attribute", name="precise", version="0")
+        tree.write(path)
+        return core.read_model(path)
+
+
+@cache
+def kernels_saturate() -> bool:
+    """Whether OpenVINO's INT8 kernels can saturate on this CPU."""
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    config["ENABLE_CPU_PINNING"] = False
+    core = import_openvino().Core()
+    return saturation.saturates(lambda graph, x: core.compile_model(graph, "CPU", config)(x)[0])
+
+
+def _compile(graph: Path, manifest: Manifest, config: dict[str, Any]) -> Any:
+    from openvino.frontend.onnx import ConversionExtension
+
+    core = import_openvino().Core()
+    core.add_extension(ConversionExtension("DeformConv", _deform_conv))
+    try:
+        model = _keeping_fp32(core, graph, manifest) if manifest.fp32_nodes else graph
+        return core.compile_model(model, "CPU", config)
+    except Exception as error:
+        lines = [line for line in str(error).splitlines() if "src/" not in line]
+        raise CompileError(
+            f"OpenVINO cannot compile the graph: {first_line(chr(10).join(lines), 6)} "
+            "Try --target onnxruntime."
+        ) from error
+
+
+class OpenVino(Backend):
+    def __init__(self, bundle: Bundle, settings: Settings, profile: bool = False) -> None:
+        self._ov = import_openvino()
+        version = self._ov.get_version().partition("-")[0]
+        self.description = f"OpenVINO {version}"
+        manifest = bundle.manifest
+        hint = "bf16" if manifest.floats == "bf16" and has_bf16() else "f32"
+        if manifest.floats == "bf16" and hint != "bf16":
+            self.description += " in FP32 (this CPU has no bf16)"
+        # Left alone, it computes in bf16 wherever the CPU has that.
+        config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": hint, "PERFORMANCE_HINT": "LATENCY"}
+        # Pinning would put every runner in the program on the same cores.
+        config["ENABLE_CPU_PINNING"] = False
+        config["PERF_COUNT"] = profile
+        if settings.threads:
+            config["INFERENCE_NUM_THREADS"] = settings.threads
+        if saturation.may_saturate(manifest) and kernels_saturate():
+            config["LP_TRANSFORMS_MODE"] = False  # quantised layers then compute in float
+            self.description += saturation.exact_kernels_note(manifest)
+        graph = bundle.file(GRAPH)
+        # OpenVINO's own key is the file's name and date, so the contents choose the folder.
+        key = (self.description, manifest.files[GRAPH], str(graph.resolve()), manifest.fp32_nodes)
+        with compiled_cache.checked_folder(settings, *key, config, kernels_saturate()) as folder:
+            if folder:
+                config["CACHE_DIR"] = str(folder)
+            compiled = _compile(graph, manifest, config)
+        self.threads = compiled.get_property("INFERENCE_NUM_THREADS")
+        self.request = compiled.create_infer_request()
+        # By position: it renames a tensor that passes straight through, and drops unused inputs.
+        names = [spec.name for spec in bundle.manifest.inputs]
+        self._inputs = (
+            names
+            if len(names) == len(compiled.inputs)
+            else [port.any_name for port in compiled.inputs]
+        )
+        self._outputs = [spec.name for spec in bundle.manifest.outputs]
+        self._lock = threading.Lock()
+
+    def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
+        request = self.request
+        with self._lock:
+            for index, name in enumerate(self._inputs):
+                array = feeds[name]
+                shareable = array.flags.writeable and array.ndim > 0
+                request.set_input_tensor(index, self._ov.Tensor(array, shared_memory=shareable))
+            request.infer(share_outputs=True)
+            return {
+                name: request.get_output_tensor(index).data.copy()
+                for index, name in enumerate(self._outputs)
+            }
+
+
+open_backend = OpenVino

@@ -1,0 +1,266 @@
+"""`edgeyard run`, and the frames and horizons that it reads."""
+
+import csv
+import json
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+from torch import nn
+
+import edgeyard
+from edgeyard.data import frames, images
+from edgeyard.data.horizon import horizon_source
+from edgeyard.manifest import FrameSpec, Origin, TaskSpec
+from edgeyard.models.catalog import Card, _fingerprint
+from tests import support
+from tests.support import contents, normal, scene
+
+INTRINSICS = (80, 80, 48, 32)
+
+
+def with_task(model, **task):
+    spec = TaskSpec(**task)
+    model.edgeyard_card = Card(Origin(name="test"), spec, fingerprint=_fingerprint(model))
+    return model
+
+
+@pytest.fixture
+def data(tmp_path):
+    for folder in ("images", "imus"):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+    for seed, name in enumerate(("a.png", "b.1.PNG")):
+        frame, horizon = scene(64, 96, seed)
+        Image.fromarray(frame).save(tmp_path / "data/images" / name)
+        Image.fromarray(horizon * (1, 255)[seed]).save(tmp_path / "data/imus" / name.lower())
+    (tmp_path / "data/images/notes.txt").write_text("not a frame")
+    (tmp_path / "data/images/._a.png").write_text("from a Mac")
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize(
+    ("source", "names"), [(".", ["a", "b.1"]), ("images", ["a", "b.1"]), ("images/a.png", ["a"])]
+)
+def test_a_data_set_a_folder_or_an_image(
+    cli, small_ewasr, ewasr_bundle, data, tmp_path, source, names
+):
+    assert cli("run", ewasr_bundle().path, data / source, "-o", tmp_path / "out").status == 0
+    assert sorted(path.stem for path in (tmp_path / "out/overlays").iterdir()) == names
+    for seed, name in enumerate(names):
+        mask = np.asarray(Image.open(tmp_path / f"out/masks/{name}.png"))
+        assert (mask == support.torch_mask(small_ewasr, *scene(64, 96, seed))).mean() > 0.999
+
+
+def test_a_device_bundle_runs_emulated_and_says_so(cli, ewasr_bundle, data, tmp_path):
+    command = ["run", ewasr_bundle("oak").path, data, "-o", tmp_path / "out"]
+    assert "--emulate" in cli(*command).err
+    assert "emulator" in cli(*command, "--emulate").out
+    assert json.loads((tmp_path / "out/run.json").read_text())["emulated"]
+
+
+def test_a_video_with_angles(cli, ewasr_bundle, tmp_path):
+    video = cv2.VideoWriter(
+        str(tmp_path / "trip.avi"), cv2.VideoWriter.fourcc(*"FFV1"), 10, (96, 64)
+    )
+    for seed in range(3):
+        video.write(scene(64, 96, seed)[0][..., ::-1].copy())
+    video.release()
+    (tmp_path / "angles.csv").write_text("frame,roll,pitch\n0,0,0\n1,10,-20\n2,-5,20\n")
+    horizon = ["--horizon", tmp_path / "angles.csv", "--intrinsics", "80,80,48,32"]
+
+    assert (
+        cli(
+            "run", ewasr_bundle().path, tmp_path / "trip.avi", *horizon, "-o", tmp_path / "out"
+        ).status
+        == 0
+    )
+
+    imu = edgeyard.horizon_mask((64, 96), -5, 20, INTRINSICS)
+    expected = support.run(ewasr_bundle(), image=scene(64, 96, 2)[0], imu=imu)["mask"]
+    assert np.array_equal(Image.open(tmp_path / "out/masks/000002.png"), expected)
+    assert cv2.VideoCapture(str(tmp_path / "out/overlay.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == 3
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: (data / "imus/a.png").unlink(), "no horizon mask for 'a'"),
+        (lambda data: (data / "imus").rename(data / "other"), "needs the horizon"),
+        (lambda data: (data / "images/a.png").write_bytes(b""), "not a whole image"),
+        (lambda data: (data / "images/a.jpg").write_bytes(b""), "share a name"),
+        (lambda data: (data / "images").rename(data / "other"), "holds nothing"),
+    ],
+)
+def test_bad_data(cli, ewasr_bundle, data, tmp_path, damage, message):
+    damage(data)
+    outcome = cli("run", ewasr_bundle().path, data, "-o", tmp_path / "out")
+    assert (outcome.status, message in outcome.err) == (2, True)
+
+
+def test_a_data_sets_own_masks_are_not_overwritten(cli, ewasr_bundle, data):
+    (data / "masks").mkdir()
+    (data / "masks/a.png").write_text("labels")
+    before = contents(data)
+    assert cli("run", ewasr_bundle().path, data, "-o", data).status == 2
+    assert contents(data) == before
+
+
+@pytest.mark.parametrize("fit", ["stretch", "letterbox"])
+def test_a_buoy_at_the_edge_of_a_wide_frame_lands_on_its_own_pixels(fit, tmp_path):
+    red_or_blue = nn.Conv2d(3, 2, 1, bias=False)
+    red_or_blue.weight.data = red_or_blue.weight.new_tensor([[1, 0, -1], [-1, 0, 1]])[
+        ..., None, None
+    ]
+    frame_spec = FrameSpec(size=(384, 512), mean=(0, 0, 0), std=(1, 1, 1))
+    model = with_task(
+        nn.Sequential(nn.AvgPool2d(4), red_or_blue),
+        kind="segmentation",
+        frame=frame_spec,
+        classes=("buoy", "water"),
+    )
+    frame = np.full((1080, 1920, 3), (0, 0, 200), np.uint8)
+    frame[600:645, :45] = (200, 0, 0)
+
+    mask = support.run(edgeyard.export(model, out=tmp_path / "b", fit=fit), image=frame)["mask"]
+
+    buoy, found = frame[..., 0] > 0, mask == 0
+    assert (buoy & found).sum() / (buoy | found).sum() > 0.85
+
+
+def test_predictions_stay_text_in_a_spreadsheet(cli, tmp_path):
+    mean_colour = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model = with_task(
+        mean_colour,
+        kind="classification",
+        frame=FrameSpec(size=(8, 8)),
+        classes=("=red", "green", "blue"),
+    )
+    bundle = edgeyard.export(model, out=tmp_path / "b")
+    Image.new("RGB", (9, 9), "red").save(tmp_path / "@sum(1).png")
+    assert cli("run", bundle.path, tmp_path, "-o", tmp_path / "out").status == 0
+    (row,) = csv.DictReader((tmp_path / "out/predictions.csv").read_text().splitlines())
+    assert (row["frame"], row["label"], row["class"]) == ("'@sum(1)", "0", "'=red")
+
+
+def test_arrays_for_a_model_with_no_task(cli, tmp_path):
+    bundle = edgeyard.export(nn.ReLU(), normal(5), out=tmp_path / "b")
+    np.save(tmp_path / "one.npy", normal(5))
+    assert cli("run", bundle.path, tmp_path, "-o", tmp_path / "out").status == 0
+    assert np.array_equal(np.load(tmp_path / "out/outputs/one.npz")["output"], normal(5).clip(0))
+    np.save(tmp_path / "two.npy", normal(6))
+    assert (
+        "two.npy: Expected input float32 5"
+        in cli("run", bundle.path, tmp_path, "-o", tmp_path / "out").err
+    )
+
+
+def test_frames_as_cameras_and_editors_save_them(tmp_path):
+    frame = scene(32, 48)[0]
+    picture, rotated = Image.fromarray(frame), Image.Exif()
+    rotated[0x0112] = 6
+    picture.convert("RGBA").save(tmp_path / "alpha.png")
+    picture.convert("CMYK").save(tmp_path / "cmyk.jpg", quality=100)
+    picture.rotate(90, expand=True).save(
+        tmp_path / "rotated.jpg", exif=rotated, quality=100, subsampling=0
+    )
+    cv2.imwrite(str(tmp_path / "deep.png"), frame[..., ::-1].astype(np.uint16) * 257)
+    for path in tmp_path.iterdir():
+        assert np.abs(images.read_frame(path).astype(int) - frame).max() < 6, path.name
+    picture.convert("L").save(tmp_path / "grey.png")
+    assert images.read_frame(tmp_path / "grey.png").shape == (32, 48, 3)
+
+    whole = (tmp_path / "rotated.jpg").read_bytes()
+    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) * 2 // 3])
+    with pytest.raises(edgeyard.InputError, match="not a whole image"):
+        images.read_frame(tmp_path / "cut.jpg")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_frame_fits_any_model(seed):
+    random = np.random.RandomState(seed)
+    size, shape = (tuple(random.randint(1, 90, 2).tolist()) for _ in range(2))
+    fit = ["stretch", "letterbox", "crop"][seed % 3]
+    spec = FrameSpec(
+        size=size, fit=fit, interpolation=random.choice(["area", "linear", "pillow-bicubic"])
+    )
+    fitted = frames.fit(np.full((*shape, 3), 200, np.uint8), spec)
+    assert fitted.shape == (*size, 3)
+    assert set(np.unique(fitted)) <= ({0, 200} if fit == "letterbox" else {200})
+    if fit != "crop":
+        assert np.allclose(
+            frames.to_frame(fitted[..., 0].astype(np.float32), shape, spec), np.full(shape, 200)
+        )
+
+
+def test_the_horizon_follows_roll_and_pitch():
+    def first_row_below(roll, pitch):
+        return (
+            edgeyard.horizon_mask((400, 201), roll, pitch, (100, 100, 100, 199.5))
+            .argmax(0)[[0, 100, 200]]
+            .tolist()
+        )
+
+    assert first_row_below(0, 0) == [200, 200, 200]
+    assert first_row_below(0, 45) == [300, 300, 300]
+    assert first_row_below(45, 0) == [300, 200, 100]
+    assert first_row_below(45, 45) == [0, 341, 241]  # 199.5 + 100·√2, and off the frame on the left
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "frame,roll,pitch\n007.jpg,5,-3\n",
+        "\ufeffTrip log\r\n\r\nPitch ; File;Roll;\r\n-3; C:\\frames\\007.JPG;5;\r\n;;;\r\n",
+        "frame;roll;pitch;fx\n7;5.000;-3.000;0.125\n",
+        "Day 02.01.2027\nframe;roll;pitch\n7;5,0;-3\n",
+        "frame\troll\tpitch\tspeed\n7\t5.0\t-3e0\t\n",
+    ],
+)
+def test_angles_as_spreadsheets_save_them(tmp_path, text):
+    (tmp_path / "angles.csv").write_text(text, encoding="utf-8")
+    mask = horizon_source(tmp_path / "angles.csv", INTRINSICS)("007", (64, 96))
+    assert np.array_equal(mask, edgeyard.horizon_mask((64, 96), 5, -3, INTRINSICS))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("frame;roll;pitch\n7;1,005;3.5\n", "line 2: roll is '1,005'"),
+        ("frame;roll;pitch;fx\n7;1.005;3;4\n", "whose point may part thousands"),
+        ("frame,roll,pitch\n7,5,5,3,1\n", "more cells than the header"),
+        ("frame,roll,pitch\n7,,3\n", "roll is ''"),
+        ("frame,roll,pitch\n7,1,3\n007,2,3\n", "repeats a frame"),
+        ("frame,roll,pitch\n8,1,3\n", "no row for frame '007'"),
+        ("frame,roll\n7,1\n", "no header with frame, roll, pitch"),
+    ],
+)
+def test_unclear_angles_are_refused(tmp_path, text, message):
+    (tmp_path / "angles.csv").write_text(text)
+    with pytest.raises(edgeyard.InputError, match=message):
+        horizon_source(tmp_path / "angles.csv", INTRINSICS)("007", (64, 96))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("image_dir: images\nimu_dir: imus\nmask_dir: masks\nimage_list: 0001\n", ["b.1"]),
+        (
+            "\ufeff# all\r\nimage_dir: .\\images\\\r\nimu_dir: 'imus/'\r\nimage_list:\r\n",
+            ["a", "b.1"],
+        ),
+        ("image_dir: images\nimu_dir: imus\nImage-List: 0001\n", "Write it as image_list"),
+        ("image_dir: images\nimu_dir: imus\nimagelist: 0001\n", "Write it as image_list"),
+        ("image_dir: imus\nimage_dir: images\n", "more than once"),
+        ("image_dir: pictures\n", "does not exist"),
+        ("image_dir: [images\n", "not valid YAML"),
+    ],
+)
+def test_a_data_sets_yaml(cli, ewasr_bundle, data, tmp_path, text, expected):
+    (data / "0001").write_text("b.1\r\n\r\n")
+    (data / "val.yaml").write_text(text, encoding="utf-8")
+    outcome = cli("run", ewasr_bundle().path, data / "val.yaml", "-o", tmp_path / "out")
+    if isinstance(expected, str):
+        assert (outcome.status, expected in outcome.err) == (2, True)
+    else:
+        assert sorted(path.stem for path in (tmp_path / "out/masks").iterdir()) == expected
