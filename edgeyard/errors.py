@@ -51,13 +51,13 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException | str, lines: int = 1) -> str:
-    """The start of another library's message, short enough to quote."""
+    """The first line, or `lines` lines, of another library's message, to quote in ours."""
     kept = [line.strip() for line in str(error).splitlines() if line.strip()][:lines]
     return " ".join(kept)[:600] or type(error).__name__
 
 
 def format_list(names: Iterable[object], most: int = 4) -> str:
-    """A list for a message, cut short when it is long."""
+    """The names joined by commas. Past `most` of them, the rest are counted."""
     words = [str(name) for name in names]
     more = f" and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(words[:most]) + more or "none"

@@ -62,7 +62,7 @@ def with_probe(source: Source, model: ir.Model, users: Sequence[Case]) -> list[C
     if responses[best] < 0:
         steps = int(np.clip(_CLIMBING_EFFORT / macs, _FEWEST_STEPS, _MOST_STEPS))
 
-        def respond(sample: probe.Sample) -> float:
+        def respond(sample: probe.GeneratedInput) -> float:
             return probe.response(outputs(generator.inputs(sample)), rules)
 
         raised = probe.raise_response(drawn[best], generator, respond, steps)

@@ -27,7 +27,7 @@ _SIGNED, _POSITIVE, _PIXELS = (-2.2, 2.2), (0.1, 0.9), (0.0, 255.0)
 
 
 @dataclass(frozen=True)
-class Sample:
+class GeneratedInput:
     """A generated input. Those of its tensors that are images are kept as uint8 pictures."""
 
     pictures: Mapping[str, np.ndarray]
@@ -40,11 +40,13 @@ class FrameGenerator:
     def __init__(self, task: FrameTask) -> None:
         self._task = task
 
-    def draw(self, random: np.random.RandomState) -> Sample:
+    def draw(self, random: np.random.RandomState) -> GeneratedInput:
+        """A new random sample."""
         frame = pictures.picture(self._task.spec.frame.size, random)
-        return Sample({"image": frame}, self._task.example())
+        return GeneratedInput({"image": frame}, self._task.example())
 
-    def inputs(self, sample: Sample) -> Inputs:
+    def inputs(self, sample: GeneratedInput) -> Inputs:
+        """The sample as the model's task takes it."""
         return {**sample.others, **sample.pictures}
 
 
@@ -63,7 +65,8 @@ class TensorGenerator:
                 low, high = _POSITIVE if floats == _PIXELS and not is_image else floats
             self._ranges[name] = low, high
 
-    def draw(self, random: np.random.RandomState) -> Sample:
+    def draw(self, random: np.random.RandomState) -> GeneratedInput:
+        """A new random sample."""
         images: dict[str, np.ndarray] = {}
         others: dict[str, np.ndarray] = {}
         for name, example in self._examples.items():
@@ -77,9 +80,10 @@ class TensorGenerator:
                 others[name] = random.uniform(low, high, example.shape)
             else:
                 others[name] = random.randint(int(low), int(high) + 1, example.shape, np.int64)
-        return Sample(images, others)
+        return GeneratedInput(images, others)
 
-    def inputs(self, sample: Sample) -> Inputs:
+    def inputs(self, sample: GeneratedInput) -> Inputs:
+        """The sample as the model's task takes it."""
         arrays: dict[str, Any] = dict(sample.others)
         for name, frame in sample.pictures.items():
             example, (low, high) = self._examples[name], self._ranges[name]
@@ -144,11 +148,11 @@ def response(outputs: Tensors, rules: Rules) -> float:
 
 
 def raise_response(
-    sample: Sample,
+    sample: GeneratedInput,
     generator: FrameGenerator | TensorGenerator,
-    respond: Callable[[Sample], float],
+    respond: Callable[[GeneratedInput], float],
     steps: int,
-) -> Sample:
+) -> GeneratedInput:
     """Hill climbing: paint a few shapes, and keep them if the model's scores rise."""
     random, focus, best = np.random.RandomState(1), np.array([0.5, 0.5]), respond(sample)
     for _ in range(steps):
@@ -162,7 +166,7 @@ def raise_response(
             size = np.array(frame.shape[:2])
             for radius in size.max() * np.exp(random.uniform(-4.5, -1.6, random.randint(1, 4))):
                 pictures.paint(frame, place * size + random.normal(0, radius, 2), radius, random)
-        changed = Sample(frames, sample.others) if frames else generator.draw(random)
+        changed = GeneratedInput(frames, sample.others) if frames else generator.draw(random)
         if (found := respond(changed)) > best:
             focus = place if found > best + 0.05 else focus
             sample, best = changed, found

@@ -20,7 +20,7 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class Budget:
-    """Fractions. None takes the default, which for `drop` depends on the task's measure."""
+    """The accuracy that a graph may lose against FP32, as fractions. None takes the default."""
 
     drop: float | None = None
     lost: float | None = None
@@ -76,7 +76,7 @@ def _points(given: float | str) -> float:
 
 
 def excess(accuracy: Accuracy) -> str | None:
-    """How it breaks its budget, or None if it holds."""
+    """A sentence on what is over the budget, or None if the budget holds."""
     problems = [] if accuracy.max_drop is None else _over(accuracy, accuracy.max_drop)
     most = accuracy.max_lost
     if most is not None and accuracy.objects_lost > most * accuracy.objects:

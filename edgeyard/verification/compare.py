@@ -18,7 +18,7 @@ Evaluate = Callable[[Tensors], Tensors]
 
 @dataclass(frozen=True)
 class Case:
-    """The graph's inputs, and what the source model gave for the same sample."""
+    """One sample to verify on: the graph's inputs, the expected outputs, and how to compare them."""
 
     name: str
     feeds: Tensors
@@ -43,12 +43,15 @@ class Case:
 
 
 class Mismatch(VerificationError):
+    """A graph's outputs are outside the limit on one case."""
+
     def __init__(self, problem: str, case: Case, by: str) -> None:
         super().__init__(f"Verification failed: on {case.name}, run by {by}, {problem}.")
         self.problem, self.case = problem, case
 
 
 def is_finite(array: np.ndarray) -> bool:
+    """Whether it holds no NaN and no infinity."""
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 

@@ -16,7 +16,7 @@ _BATCH = 48
 def first_diverging_layer(
     full: ir.Model, half: ir.Model, feeds: Tensors, limit: float
 ) -> str | None:
-    """Compare a graph with its FP16 conversion, whose nodes have the same names."""
+    """Name the first layer whose FP16 result is past `limit`. The graphs share node names."""
     halves = {node.name for node in half.graph if node.outputs[0].dtype == ir.DataType.FLOAT16}
     names = [node.name or "" for node in full.graph if node.name in halves]
     weighted = {node.name for node in full.graph if node.op_type in ("Conv", "Gemm", "MatMul")}

@@ -1,4 +1,4 @@
-"""Parting a user's samples into those to calibrate on and those to test on."""
+"""Splitting a user's samples into those to calibrate on and those to test on."""
 
 import hashlib
 import logging
@@ -26,10 +26,13 @@ _STRETCHES, _SHORTEST_STRETCH = 4, 10
 
 @dataclass(frozen=True)
 class Part:
+    """A subset of the samples, in the order in which to read them."""
+
     samples: Samples
     indices: Sequence[int]
 
     def read(self, most: int | None = None, truth: bool = False) -> Iterator[Sample]:
+        """The first `most` samples, with their labels if `truth`."""
         return self.samples.read(self.indices[:most], truth)
 
 
