@@ -13,15 +13,15 @@ from edgeyard import bundle as bundles
 from edgeyard.bundle import Bundle
 from edgeyard.data.samples import Extras
 from edgeyard.errors import InputError, VerificationError, format_list, needs_extra
-from edgeyard.exporters.cases import users_cases, with_probe
 from edgeyard.exporters.compiling import Compiled, Job, compile_step
-from edgeyard.exporters.precision import set_precision
+from edgeyard.exporters.reference.cases import users_cases, with_probe
 from edgeyard.exporters.rewriting import Recipe, Rewriting, blame, keep_outputs
+from edgeyard.exporters.search.precisions import set_precision
 from edgeyard.exporters.sources.onnx_source import onnx_source
 from edgeyard.exporters.sources.own_task import with_task
 from edgeyard.exporters.sources.source import Request, Source
-from edgeyard.exporters.staging import stage
 from edgeyard.exporters.wish import Wish
+from edgeyard.exporters.writing import stage
 from edgeyard.manifest import Check, TensorSpec, Verification
 from edgeyard.runtimes import target as targets
 from edgeyard.runtimes.backend import Settings

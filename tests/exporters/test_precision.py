@@ -15,7 +15,7 @@ from torch import nn
 import edgeyard
 from edgeyard import InconclusiveError, InputError, VerificationError
 from edgeyard.errors import CompileError
-from edgeyard.exporters.candidates import Candidate
+from edgeyard.exporters.search.candidates import Candidate
 from edgeyard.targets.openvino.backend import OpenVino, has_bf16
 from tests.graphs import Graph
 from tests.support import Lambda, RepBlock, normal, operators, relative_error, run

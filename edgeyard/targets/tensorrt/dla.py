@@ -14,9 +14,9 @@ import onnx_ir as ir
 from edgeyard.bundle import CALIBRATION_CACHE, DLA_GRAPH
 from edgeyard.calibration.converters import Int8Converter
 from edgeyard.calibration.layers import new_constant
-from edgeyard.exporters.candidates import Candidate
-from edgeyard.exporters.search import Search
-from edgeyard.exporters.staging import save_graph
+from edgeyard.exporters.search.candidates import Candidate
+from edgeyard.exporters.search.fastest import Search
+from edgeyard.exporters.writing import save_graph
 from edgeyard.manifest import Attempt
 from edgeyard.runtimes import emulator
 from edgeyard.runtimes.probe import dithered, mean_of

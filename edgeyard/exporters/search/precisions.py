@@ -28,7 +28,7 @@ from edgeyard.errors import (
     InconclusiveError,
     VerificationError,
 )
-from edgeyard.exporters.search import OverBudget, Search, Verdict
+from edgeyard.exporters.search.fastest import CandidateResult, OverBudget, Search
 from edgeyard.exporters.wish import Wish
 from edgeyard.manifest import Verification
 from edgeyard.passes.core import cost
@@ -181,7 +181,7 @@ class _Run:
             quantiser = Quantiser(model, target.int8, feeds, self._cases[0].rules)
             yield from (Int8Converter(quantiser, target, feeds, kind, names) for kind in floats)
 
-    def with_quick_resizing(self, verdict: Verdict) -> Verdict:
+    def with_quick_resizing(self, verdict: CandidateResult) -> CandidateResult:
         """For a small model, resizing a frame as in training can take as long as the graph."""
         candidate, evaluator, wish = verdict.candidate, self.search.evaluator, self._wish
         spec = candidate.bundle.manifest.task
@@ -217,7 +217,7 @@ def _excuse_for_labels(wish: Wish, base: Bundle) -> str | None:
     return "the budget is lifted" if wish.budget.unlimited else None
 
 
-def _explain(verdict: Verdict, tolerance: float | None) -> str:
+def _explain(verdict: CandidateResult, tolerance: float | None) -> str:
     converter, mismatch = verdict.candidate.converter, verdict.mismatch
     if mismatch and isinstance(converter, Fp16Converter):
         full, half = converter.in_range[0], verdict.candidate.reduced.model

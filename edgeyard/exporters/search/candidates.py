@@ -16,7 +16,7 @@ from edgeyard.bundle import GRAPH, Bundle, Tensors, seal
 from edgeyard.calibration.converters import PrecisionConverter
 from edgeyard.calibration.weight_pairs import saturation_facts
 from edgeyard.errors import PrerequisiteError, VerificationError
-from edgeyard.exporters.staging import save_graph, with_stored_probe
+from edgeyard.exporters.writing import save_graph, with_stored_probe
 from edgeyard.manifest import Check
 from edgeyard.passes.core import cost
 from edgeyard.runtimes import emulator

@@ -11,7 +11,7 @@ from edgeyard.bundle import Bundle, Tensors
 from edgeyard.calibration.converters import PrecisionConverter
 from edgeyard.calibration.sensitivity import by_worth
 from edgeyard.errors import CompileError, VerificationError
-from edgeyard.exporters.candidates import Candidate, time_in_turns
+from edgeyard.exporters.search.candidates import Candidate, time_in_turns
 from edgeyard.manifest import Accuracy, Attempt, Check
 from edgeyard.passes.core import cost
 from edgeyard.tasks.base import Inputs
@@ -28,7 +28,7 @@ _WORTH_BISECTING, _MOST_BISECTIONS = 0.08, 3
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CandidateResult:
     candidate: Candidate
     check: Check | None = None
     accuracy: Accuracy | None = None
@@ -41,7 +41,7 @@ class Verdict:
 class OverBudget(Exception):
     """Holds the verdict on the last reducer to fail, from before any repair."""
 
-    def __init__(self, verdict: Verdict) -> None:
+    def __init__(self, verdict: CandidateResult) -> None:
         self.verdict = verdict
 
 
@@ -58,12 +58,12 @@ class Search:
     scratch: Path
     attempts: list[Attempt] = field(default_factory=list)
 
-    def fastest(self, converters: Sequence[PrecisionConverter]) -> Verdict:
+    def fastest(self, converters: Sequence[PrecisionConverter]) -> CandidateResult:
         """Test from the fastest on. Retry one that fails with more layers in a higher precision."""
         racing = len(converters) > 1
         waiting = [first for each in converters if (first := self._first(each, racing))]
         repairs = {first.converter: self._repairs(first) for first in waiting}
-        failures: dict[PrecisionConverter, Verdict] = {}
+        failures: dict[PrecisionConverter, CandidateResult] = {}
         if racing:
             log.info("Timing %d graphs", len(waiting))
             time_in_turns(waiting, self.cases)
@@ -126,7 +126,7 @@ class Search:
                 return candidate
         return None
 
-    def _test(self, candidate: Candidate) -> Verdict:
+    def _test(self, candidate: Candidate) -> CandidateResult:
         converter = candidate.converter
         log.info("Testing %s, with %d layers kept", converter.label, len(candidate.kept))
         exact = converter.precision == "fp32"
@@ -136,12 +136,12 @@ class Search:
         try:
             check = candidate.verify(self.cases, limit)
         except Mismatch as mismatch:
-            return Verdict(candidate, problem=mismatch.problem, mismatch=mismatch)
+            return CandidateResult(candidate, problem=mismatch.problem, mismatch=mismatch)
         except VerificationError as fault:
-            return Verdict(candidate, problem=f"failed: {fault}", fault=fault)
+            return CandidateResult(candidate, problem=f"failed: {fault}", fault=fault)
         if exact or not self.evaluator:
-            return Verdict(candidate, check)
-        return Verdict(candidate, check, *self.evaluate(candidate.infer))
+            return CandidateResult(candidate, check)
+        return CandidateResult(candidate, check, *self.evaluate(candidate.infer))
 
     def evaluate(
         self, infer: Evaluate, preprocess: Callable[[Inputs], Tensors] | None = None
@@ -154,7 +154,9 @@ class Search:
             return None, str(error)
         return accuracy, excess(accuracy)
 
-    def _with_fewer_kept(self, best: Verdict, failed: Candidate, racing: bool) -> Verdict:
+    def _with_fewer_kept(
+        self, best: CandidateResult, failed: Candidate, racing: bool
+    ) -> CandidateResult:
         """Bisect between a repair that holds and the one before it, while much work is at stake."""
         for _ in range(_MOST_BISECTIONS):
             holding = best.candidate

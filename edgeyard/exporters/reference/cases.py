@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeyard.data.samples import Extras, Samples, spread
-from edgeyard.exporters import probe
-from edgeyard.exporters.output_rules import output_rules
+from edgeyard.exporters.reference import probe
+from edgeyard.exporters.reference.output_rules import output_rules
 from edgeyard.exporters.sources.source import Source
 from edgeyard.manifest import TensorSpec
 from edgeyard.passes.core import cost

@@ -1,0 +1,1 @@
+"""What an export is verified against: samples, the probe, and the source model's outputs."""
