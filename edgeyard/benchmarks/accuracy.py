@@ -12,12 +12,13 @@ from pydantic import Field
 from edgeyard.benchmarks.documents import Document, PathLike
 from edgeyard.bundle import GRAPH, Tensors
 from edgeyard.data import images
-from edgeyard.data.samples import Extras, Samples
+from edgeyard.data.options import DataOptions
+from edgeyard.data.samples import Sample, Samples
 from edgeyard.errors import InputError, needs_extra
 from edgeyard.manifest import Origin, Record
 from edgeyard.runtimes.runner import load, require_finite
 from edgeyard.storage import printable
-from edgeyard.tasks.base import FrameTask, Inputs, Sample, Task
+from edgeyard.tasks.base import FrameTask, Inputs, Task
 
 LABELS = "labels"
 
@@ -79,7 +80,14 @@ def evaluate(
         if zone is not None and kinds.pop()[0] != "segmentation":
             raise InputError("--danger-zone is for segmentation. Leave it out.")
         reader = max((each.task for each in contenders), key=lambda task: len(task.input_names))
-        extras = Extras.of(horizon, intrinsics, radar, prompt, split, bit_depth)
+        extras = DataOptions.parse(
+            horizon=horizon,
+            intrinsics=intrinsics,
+            radar=radar,
+            prompt=prompt,
+            split=split,
+            bit_depth=bit_depth,
+        )
         samples = Samples(Path(data), reader, extras)
         exact = next((n for n, c in enumerate(contenders) if c.facts.precision == "fp32"), None)
         if not samples.labelled and (exact is None or len(contenders) == 1):

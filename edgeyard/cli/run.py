@@ -48,7 +48,8 @@ def run(
 ) -> None:
     """Write a bundle's masks, overlays or predictions for your frames."""
     from edgeyard.cli import tables
-    from edgeyard.data.samples import Extras, Samples
+    from edgeyard.data.options import DataOptions
+    from edgeyard.data.samples import Samples
     from edgeyard.runtimes.apply import apply
     from edgeyard.runtimes.backend import Settings
     from edgeyard.runtimes.camera_samples import CameraSamples
@@ -60,7 +61,9 @@ def run(
     if frames and not live:
         raise InputError(f"--frames is for the camera, and INPUT is {source}. Leave it out.")
     camera = arguments.numbers(intrinsics, 4, "--intrinsics")
-    extras = Extras(horizon, camera, radar, prompt, bit_depth=bit_depth)
+    extras = DataOptions(
+        horizon=horizon, intrinsics=camera, radar=radar, prompt=prompt, bit_depth=bit_depth
+    )
     opened = edgeyard.Bundle.open(bundle)
     task = task_for(opened)
     samples = CameraSamples(task, extras, frames) if live else Samples(Path(source), task, extras)

@@ -3,7 +3,7 @@
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,48 +15,36 @@ from edgeyard.data.bit_depth import BitDepth
 from edgeyard.data.data_sets import beside
 from edgeyard.data.horizon import MODS_LISTING, horizon_source
 from edgeyard.data.images import AuxiliaryReader
+from edgeyard.data.options import DataOptions
 from edgeyard.data.synthetic import Purpose, SyntheticSamples
 from edgeyard.errors import InputError, first_line
-from edgeyard.tasks.base import FrameTask, Sample, Task
+from edgeyard.tasks.base import FrameTask, Task
 
 _ARRAYS = (".npy", ".npz")
 _SURVEYED_FOR_DEPTH = 64
 
 
 @dataclass(frozen=True)
-class Extras:
-    """Where the inputs beside the frame come from, and which part of a data set to take."""
+class Sample:
+    """One set of inputs for a model, with its labels if they were asked for."""
 
-    horizon: Path | None = None
-    intrinsics: Sequence[float] | None = None
-    radar: Path | None = None
-    prompt: str | None = None
-    split: str | None = None
-    bit_depth: int | None = None
-
-    @classmethod
-    def of(
-        cls,
-        horizon: Any,
-        intrinsics: Any,
-        radar: Any,
-        prompt: str | None,
-        split: str | None = None,
-        bit_depth: int | None = None,
-    ) -> "Extras":
-        """With paths as text or as paths."""
-        return cls(
-            horizon and Path(horizon), intrinsics, radar and Path(radar), prompt, split, bit_depth
-        )
+    name: str
+    inputs: dict[str, Any]
+    # The labels, in the frame's pixels and under an answer's names: mask, boxes, classes, label.
+    truth: dict[str, Any] | None = None
 
 
 class Samples:
     """Named samples, read one at a time. `purpose` keeps synthetic scenes for each use apart."""
 
     def __init__(
-        self, path: Path, task: Task, extras: Extras | None = None, purpose: Purpose = "evaluate"
+        self,
+        path: Path,
+        task: Task,
+        extras: DataOptions | None = None,
+        purpose: Purpose = "evaluate",
     ) -> None:
-        self._path, self._task, extras = path, task, extras or Extras()
+        self._path, self._task, extras = path, task, extras or DataOptions()
         self._spec = task.spec if isinstance(task, FrameTask) else None
         self.description = os.fsencode(path.absolute().name).decode(errors="replace")
         self.video_fps: float | None = None
@@ -68,7 +56,7 @@ class Samples:
         self._synthetic = SyntheticSamples.named(path, task, purpose)
         require_taken(task, extras)
         if self._synthetic:
-            if extras != Extras():
+            if extras != DataOptions():
                 raise InputError("Synthetic scenes come whole. Give --data synthetic alone.")
             self.count, self.description = self._synthetic.count, "synthetic scenes"
             return
@@ -78,14 +66,14 @@ class Samples:
         if extras.split and not self._annotated:
             raise InputError(f"{path} has no named splits. Leave out --split.")
         stored_whole = self._files and all(_is_array(file) for _, file in self._files)
-        if stored_whole and extras != Extras():
+        if stored_whole and extras != DataOptions():
             raise InputError(f"The arrays in {path} hold every input. Give none beside them.")
         own = {"image", "prompt"} if self._annotated else {"image"}
         wanted = () if stored_whole else [name for name in task.input_names if name not in own]
         names = [file.stem for _, file in self._files] or map(frame_name, range(self.count))
         self._auxiliary = auxiliary_readers(path, wanted, extras, names)
 
-    def _index(self, extras: Extras) -> Extras:
+    def _index(self, extras: DataOptions) -> DataOptions:
         path, spec = self._path, self._spec
         if spec and path.suffix.lower() in video.SUFFIXES and not path.is_dir():
             self._video = video.Video(path)
@@ -96,7 +84,7 @@ class Samples:
             self._files, self._masks = list(data_set.frames.items()), data_set.masks
             if not self._files:
                 raise InputError(f"{path} leads to no frames. Check its image_dir and image_list.")
-            extras = replace(extras, horizon=extras.horizon or data_set.horizons)
+            extras = extras.model_copy(update={"horizon": extras.horizon or data_set.horizons})
         elif spec and extras.prompt is None and (listing := coco.find(path, spec)):
             self._annotated = coco.read_entries(listing, spec, extras.split)
             self._files = [(entry.name, entry.file) for entry in self._annotated]
@@ -144,7 +132,10 @@ class Samples:
                 yield Sample(name, self._with_auxiliary(name, frame))
             return
         for index in range(self.count) if indices is None else indices:
-            yield self._synthetic[index] if self._synthetic else self._from_file(index, truth)
+            if self._synthetic:
+                yield Sample(f"synthetic_{index:06d}", *self._synthetic[index])
+            else:
+                yield self._from_file(index, truth)
 
     def _from_file(self, index: int, truth: bool) -> Sample:
         name, path = self._files[index]
@@ -218,14 +209,14 @@ def _find(path: Path, suffixes: tuple[str, ...], given: Iterable[Path | None]) -
     return files
 
 
-def require_taken(task: Task, extras: Extras) -> None:
+def require_taken(task: Task, extras: DataOptions) -> None:
     for name, option in (("imu", "horizon"), ("radar", "radar"), ("prompt", "prompt")):
         if getattr(extras, option) is not None and name not in task.input_names:
             raise InputError(f"This model takes no {option}. Leave out --{option}.")
 
 
 def auxiliary_readers(
-    path: Path, wanted: Sequence[str], extras: Extras, names: Iterable[str] | None = None
+    path: Path, wanted: Sequence[str], extras: DataOptions, names: Iterable[str] | None = None
 ) -> dict[str, AuxiliaryReader]:
     """A reader for each wanted input. `names` are the frames', where they are known."""
     readers: dict[str, AuxiliaryReader] = {}

@@ -10,7 +10,7 @@ import numpy as np
 from edgeyard.data.scenes import KINDS, Scene, Thing
 from edgeyard.errors import InputError
 from edgeyard.manifest import TaskSpec
-from edgeyard.tasks.base import FrameTask, Sample, Task
+from edgeyard.tasks.base import FrameTask, Task
 
 Purpose = Literal["train", "validate", "calibrate", "hold out", "evaluate"]
 MOST_SCENES = 1_000_000
@@ -49,7 +49,7 @@ class SyntheticSamples:
         seeds = (int(match[2] or 0), get_args(Purpose).index(purpose))
         return cls(task.spec, task.input_names, count, seeds)
 
-    def __getitem__(self, index: int) -> Sample:
+    def __getitem__(self, index: int) -> tuple[dict[str, Any], dict[str, Any]]:
         random = np.random.RandomState([*self.seeds, index])
         scene = Scene(random, *self.spec.frame.size)
         inputs: dict[str, Any] = {"image": scene.image, "imu": scene.horizon, "radar": scene.radar}
@@ -63,7 +63,7 @@ class SyntheticSamples:
             detecting = self.spec.kind == "detection"
             truth["boxes"] = np.array([thing.box for thing in things], np.float32)
             truth["classes"] = np.array([KINDS.index(thing.kind) * detecting for thing in things])
-        return Sample(f"synthetic_{index:06d}", {n: inputs[n] for n in self.input_names}, truth)
+        return {n: inputs[n] for n in self.input_names}, truth
 
 
 def is_synthetic(path: Path) -> bool:

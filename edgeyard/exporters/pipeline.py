@@ -11,7 +11,7 @@ from typing import Any
 
 from edgeyard import bundle as bundles
 from edgeyard.bundle import Bundle
-from edgeyard.data.samples import Extras
+from edgeyard.data.options import DataOptions
 from edgeyard.errors import InputError, VerificationError, format_list, needs_extra
 from edgeyard.exporters.compiling import Compiled, Job, compile_step
 from edgeyard.exporters.reference.cases import users_cases, with_probe
@@ -63,8 +63,8 @@ def _wish(asked: SimpleNamespace, target: Target) -> Wish:
         asked.precision or target.precisions[0],
         _path(asked.data),
         _path(asked.eval_data),
-        Extras.of(
-            asked.horizon, asked.intrinsics, asked.radar, asked.prompt, None, asked.bit_depth
+        DataOptions.parse(
+            **{name: getattr(asked, name, None) for name in DataOptions.model_fields}
         ),
         Budget.parse(asked.max_drop, asked.max_lost, asked.guard),
         asked.tolerance,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from edgeyard.data.samples import Extras
+from edgeyard.data.options import DataOptions
 from edgeyard.errors import InputError, PrerequisiteError, format_list
 from edgeyard.runtimes.target import Target
 from edgeyard.targets.openvino.backend import has_bf16
@@ -16,7 +16,7 @@ class Wish:
     precision: str
     data: Path | None
     eval_data: Path | None
-    extras: Extras
+    extras: DataOptions
     budget: Budget
     tolerance: float | None
     float_share: float

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeyard.data.samples import Extras, Samples, auxiliary_readers, frame_name, require_taken
+from edgeyard.data.options import DataOptions
+from edgeyard.data.samples import Sample, Samples, auxiliary_readers, frame_name, require_taken
 from edgeyard.errors import InputError
-from edgeyard.tasks.base import Sample, Task
+from edgeyard.tasks.base import Task
 
 
 class CameraSamples(Samples):
     """Named as a video's frames are. Made first, so that bad extras cost no start of a device."""
 
-    def __init__(self, task: Task, extras: Extras, count: int | None) -> None:
+    def __init__(self, task: Task, extras: DataOptions, count: int | None) -> None:
         require_taken(task, extras)
         if extras.bit_depth:
             raise InputError("The camera gives 8 bits. Leave out --bit-depth.")

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +20,6 @@ from edgeyard.tasks.outputs import OutputFolder
 Inputs = Mapping[str, Any]
 # From the name of one of the bundle's files to its path.
 Files = Callable[[str], Path]
-
-
-@dataclass(frozen=True)
-class Sample:
-    name: str
-    inputs: dict[str, Any]
-    # The labels, in the frame's pixels and under an answer's names: mask, boxes, classes, label.
-    truth: dict[str, Any] | None = None
 
 
 class Task(ABC):

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from edgeyard.data import radar
-from edgeyard.tasks.base import Sample
+from edgeyard.data.samples import Sample
 from edgeyard.tasks.segmentation import IGNORED
 
 # A mirror would make these sentences false.

@@ -15,7 +15,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.utils.data import DataLoader
 
-from edgeyard.data.samples import Extras, Samples
+from edgeyard.data.options import DataOptions
+from edgeyard.data.samples import Samples
 from edgeyard.data.synthetic import is_synthetic
 from edgeyard.errors import InputError, first_line, format_list
 from edgeyard.models.vocabulary import tokenizer_file
@@ -88,7 +89,7 @@ def train(
     objective = OBJECTIVES[task.spec.kind](task.spec)
     given: dict[str, Any] = {k: v for k, v in (asked | {"optimizer": optimizer}).items() if v}
     plan = replace(objective.schedule, **given)
-    extras = Extras(bit_depth=bit_depth)
+    extras = DataOptions(bit_depth=bit_depth)
     training, validation = _split(Path(data), Path(val_data) if val_data else None, task, extras)
     if len(training) < 2 * devices * nodes:  # a norm needs two samples
         raise InputError(f"{data} leaves {len(training)} samples to train on. Add more.")
@@ -155,7 +156,7 @@ def _last_checkpoint(out: Path, resume: bool) -> Path | None:
 
 
 def _split(
-    data: Path, val_data: Path | None, task: FrameTask, extras: Extras
+    data: Path, val_data: Path | None, task: FrameTask, extras: DataOptions
 ) -> tuple[Examples, Examples]:
     """By --val-data, by the data's own splits, or else its last tenth."""
     samples = Samples(data, task, extras, "train")

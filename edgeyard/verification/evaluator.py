@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from edgeyard.bundle import Tensors
+from edgeyard.data.samples import Sample
 from edgeyard.errors import InputError, VerificationError, format_list
 from edgeyard.manifest import Accuracy, ClassDrop, LabelledScore
-from edgeyard.tasks.base import Inputs, Sample, Task
+from edgeyard.tasks.base import Inputs, Task
 from edgeyard.tasks.metrics.base import Scorer, Truth, differences
 from edgeyard.tasks.metrics.forecast import Forecast
 from edgeyard.verification.budget import Budget

@@ -9,10 +9,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from edgeyard.data.samples import Extras, Samples, spread
+from edgeyard.data.options import DataOptions
+from edgeyard.data.samples import Sample, Samples, spread
 from edgeyard.data.synthetic import is_synthetic
 from edgeyard.errors import InputError
-from edgeyard.tasks.base import Sample, Task
+from edgeyard.tasks.base import Task
 
 MOST_SURVEYED, MOST_HELD_OUT = 2000, 256
 _SIDE = 16
@@ -70,7 +71,7 @@ class _Survey:
 
 
 def split(
-    data: Path, eval_data: Path | None, task: Task, extras: Extras, hold_out: bool
+    data: Path, eval_data: Path | None, task: Task, extras: DataOptions, hold_out: bool
 ) -> tuple[Part, Part | None]:
     """The samples to calibrate on, and others to test on.
 

@@ -17,7 +17,7 @@ from edgeyard.calibration.rounding import round_weights
 from edgeyard.compression.cascades import cascades
 from edgeyard.compression.coarse_offsets import coarse_offsets
 from edgeyard.compression.low_rank import factor
-from edgeyard.data.samples import Extras
+from edgeyard.data.options import DataOptions
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.passes.core import cost
 from edgeyard.passes.core.manager import PassManager
@@ -193,7 +193,7 @@ def test_a_sequence_is_split_into_stretches(tmp_path):
     for number in range(40):
         Image.fromarray(wide[:, number : number + 32]).save(tmp_path / f"{number:02d}.png")
     task = frame_task(TaskSpec(kind="classification", frame=FrameSpec(size=(8, 8))), Path)
-    calibration, tested = split(tmp_path, None, task, Extras(), hold_out=True)
+    calibration, tested = split(tmp_path, None, task, DataOptions(), hold_out=True)
     assert sorted(calibration.indices) == [*range(10), *range(20, 30)]
     assert sorted(tested.indices) == [*range(10, 20), *range(30, 40)]
 

@@ -13,8 +13,9 @@ from PIL import Image
 from edgeyard import InputError
 from edgeyard.data.data_sets import files_of
 from edgeyard.data.horizon import horizon_mask, horizon_source
+from edgeyard.data.options import DataOptions
 from edgeyard.data.radar import read_radar
-from edgeyard.data.samples import Extras, Samples, spread
+from edgeyard.data.samples import Samples, spread
 from edgeyard.data.scenes import COLOURS, OBSTACLE, Scene
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.tasks import frame_task
@@ -47,7 +48,7 @@ def frames(folder, *names):
 
 
 def truths(path, task, **extras):
-    return [sample.truth for sample in Samples(path, task, Extras(**extras)).read(truth=True)]
+    return [sample.truth for sample in Samples(path, task, DataOptions(**extras)).read(truth=True)]
 
 
 def with_palette(ids):
@@ -360,7 +361,7 @@ def radar_ranges(folder, with_radar, column, *names):
     frames(folder, "001.png", "002.png", "003.png")
     rows = [f"{name},1,1,{metres},0,9" for metres, name in enumerate(names)]
     (folder / "all.csv").write_text("\n".join([f"{column},u,v,range,doppler,power", *rows]))
-    samples = Samples(folder, with_radar, Extras(radar=folder / "all.csv", prompt="x"))
+    samples = Samples(folder, with_radar, DataOptions(radar=folder / "all.csv", prompt="x"))
     return [inputs["radar"][:, 2].tolist() for _, inputs in samples]
 
 

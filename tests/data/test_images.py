@@ -11,7 +11,8 @@ from PIL import Image
 
 from edgeyard import InputError
 from edgeyard.data import frames, images
-from edgeyard.data.samples import Extras, Samples
+from edgeyard.data.options import DataOptions
+from edgeyard.data.samples import Samples
 from edgeyard.manifest import FrameSpec
 from tests.data.test_data import CLASSIFYING
 
@@ -23,7 +24,9 @@ def ramp(white):
 
 
 def greys(path, **extras):
-    return [inputs["image"][..., 0] for _, inputs in Samples(path, CLASSIFYING, Extras(**extras))]
+    return [
+        inputs["image"][..., 0] for _, inputs in Samples(path, CLASSIFYING, DataOptions(**extras))
+    ]
 
 
 def png_with_sbit(path, levels, bits):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from edgeyard import InputError
-from edgeyard.data.samples import Extras, Samples
+from edgeyard.data.options import DataOptions
+from edgeyard.data.samples import Samples
 from edgeyard.data.video import Video
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.tasks import frame_task
@@ -31,7 +32,7 @@ KINDS = {
 
 
 def read(path, **extras):
-    return [inputs["image"] for _, inputs in Samples(path, TASK, Extras(**extras))]
+    return [inputs["image"] for _, inputs in Samples(path, TASK, DataOptions(**extras))]
 
 
 def error(frame, expected):

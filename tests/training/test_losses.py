@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import tensor
 
+from edgeyard.data.samples import Sample
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.models.nanomvg.fusion import DeformableConv
-from edgeyard.tasks.base import Sample
 from edgeyard.training import losses, objectives
 from edgeyard.training.augment import augmented
 from edgeyard.training.batches import centre_targets

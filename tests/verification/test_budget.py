@@ -12,10 +12,10 @@ from PIL import Image
 import edgeyard
 from edgeyard import InputError, VerificationError
 from edgeyard.data import frames
-from edgeyard.data.samples import Extras
+from edgeyard.data.options import DataOptions
+from edgeyard.data.samples import Sample
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.tasks import frame_task
-from edgeyard.tasks.base import Sample
 from edgeyard.verification.budget import Budget, excess
 from edgeyard.verification.evaluator import Evaluator, NotFinite
 from edgeyard.verification.splits import split
@@ -283,7 +283,7 @@ def photographs(folder, seeds, suffix="png", size=(96, 64)):
 
 
 def held_out(data, eval_data=None):
-    part = split(data, eval_data, task_of("classification", 2), Extras(), hold_out=True)[1]
+    part = split(data, eval_data, task_of("classification", 2), DataOptions(), hold_out=True)[1]
     return sorted(sample.name for sample in part.read())
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.data.samples import Extras, Samples, spread
+from edgeyard.data.options import DataOptions
+from edgeyard.data.samples import Samples, spread
 from edgeyard.exporters.reference import probe
 from edgeyard.exporters.reference.output_rules import output_rules
 from edgeyard.exporters.sources.source import Source
@@ -25,7 +26,7 @@ _CLIMBING_EFFORT, _FEWEST_STEPS, _MOST_STEPS = 6e10, 16, 400
 _NOISIEST_SOURCE = 0.2
 
 
-def users_cases(source: Source, data: Path | None, extras: Extras, most: int) -> list[Case]:
+def users_cases(source: Source, data: Path | None, extras: DataOptions, most: int) -> list[Case]:
     """The user's example inputs, and `most` samples spread through their data."""
     samples = Samples(data, _task(source), extras, "calibrate") if data else None
     picked = samples.read(spread(range(samples.count), most)) if samples else ()
