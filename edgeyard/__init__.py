@@ -23,10 +23,10 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 _LAZY = {
     "Bundle": "edgeyard.bundle",
     "Runner": "edgeyard.runtimes.runner",
-    "bench": "edgeyard.benchmarks.timing",
+    "bench": "edgeyard.benchmarks.timing.bench",
     "check": "edgeyard.benchmarks.gate.check",
     "create_model": "edgeyard.models.catalog",
-    "evaluate": "edgeyard.benchmarks.accuracy",
+    "evaluate": "edgeyard.benchmarks.scoring.evaluate",
     "export": "edgeyard.exporters.entry",
     "fold": "edgeyard.passes.fold.folding",
     "horizon_mask": "edgeyard.data.horizon",

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 
 import edgeyard
-from edgeyard.benchmarks.results import STAGES, Latency, Power, Report
+from edgeyard.benchmarks.results import STAGES, BenchReport, Latency, Power
 from tests.graphs import Graph
 
 POWER = Power(meter="a meter", idle_w=2, loaded_w=8, joules_per_frame=0.08, frames_per_joule=12.5)
@@ -35,7 +35,7 @@ def store(path, report, ms=10.0, frames=120, machine=None, **fields):
         "latency_ms": {name: Latency.of(x) for name, x in (samples | {"total": inference}).items()},
         "fps": 1000 / inference.mean(),
     }
-    Report(
+    BenchReport(
         environment=report.environment.model_copy(update=machine),
         results=[report.results[0].model_copy(update=timing | fields)],
     ).save(path)
@@ -44,7 +44,7 @@ def store(path, report, ms=10.0, frames=120, machine=None, **fields):
 
 def store_scores(path, report, *scored, data="some frames"):
     """Each of `scored` holds changes to a row with an mIoU of 0.9 for `report`'s first graph."""
-    from edgeyard.benchmarks.accuracy import Evaluation, Scored
+    from edgeyard.benchmarks.scoring.evaluate import Evaluation, ModelScores
 
     result = report.results[0]
     row = result.model_dump(
@@ -55,6 +55,6 @@ def store_scores(path, report, *scored, data="some frames"):
         "headline": "mIoU",
         "scores": {"mIoU": 0.9, "F1": 0.5},
     }
-    rows = [Scored(**row | changes) for changes in scored or [{}]]
+    rows = [ModelScores(**row | changes) for changes in scored or [{}]]
     Evaluation(data=data, against="labels", results=rows).save(path)
     return path

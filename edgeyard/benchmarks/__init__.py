@@ -1,1 +1,1 @@
-"""Timing bundles, and the results that record it."""
+"""Measuring bundles: timing, power, profiles, scores and the regression gate."""

@@ -83,7 +83,7 @@ def _by_type(pattern: str) -> list[tuple[str, Path]]:
     return [(sysfs.text(path.with_name("type")) or path.parent.name, path) for path in paths]
 
 
-class Watch:
+class ThermalMonitor:
     """Follows temperatures and throttling inside `with` blocks, adding them up in `thermal`."""
 
     def __init__(self) -> None:
@@ -101,7 +101,7 @@ class Watch:
         self._causes: set[str] = set()
         self._stop = threading.Event()
 
-    def __enter__(self) -> "Watch":
+    def __enter__(self) -> "ThermalMonitor":
         self._counts = [sysfs.number(path) or 0 for _, path in self._counters]
         self._look()
         self._stop.clear()

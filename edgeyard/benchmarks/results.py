@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, field_validator
 
-from edgeyard.benchmarks import documents
+from edgeyard.benchmarks import result_files
 from edgeyard.manifest import Origin, Record
 
 FORMAT = "edgeyard-bench"
@@ -106,7 +106,7 @@ class Device(Record):
     camera_fps: float | None = None
 
 
-class Result(Record):
+class BenchResult(Record):
     bundle: str
     model: Origin
     bundle_id: str | None = None
@@ -150,11 +150,11 @@ class Result(Record):
         return latency
 
 
-class Report(documents.Document):
+class BenchReport(result_files.ResultFile):
     format: str = FORMAT
     environment: Environment
-    results: tuple[Result, ...] = Field(min_length=1)
+    results: tuple[BenchResult, ...] = Field(min_length=1)
 
     @classmethod
-    def load(cls, path: documents.PathLike) -> "Report":
-        return documents.read(path, cls, advice="Give a file made by `edgeyard bench --json`.")
+    def load(cls, path: result_files.PathLike) -> "BenchReport":
+        return result_files.read(path, cls, advice="Give a file made by `edgeyard bench --json`.")

@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator
 
-from edgeyard.benchmarks.results import STAGES, STATIC, Device, Latency, Power, Report, Result
+from edgeyard.benchmarks.results import (
+    STAGES,
+    STATIC,
+    BenchReport,
+    BenchResult,
+    Device,
+    Latency,
+    Power,
+)
 from edgeyard.cli.tables import print_table
 from edgeyard.errors import format_list
 from edgeyard.manifest import UNTRAINED
@@ -18,7 +26,7 @@ _FIELD_NAMES = {
 }
 
 
-def print_report(report: Report) -> None:
+def print_report(report: BenchReport) -> None:
     machine, results = report.environment, report.results
     clocks = {True: "clocks pinned", False: "clocks not pinned", None: ""}[machine.clocks_pinned]
     mode = machine.power_mode and f"power mode {machine.power_mode}"
@@ -50,7 +58,7 @@ def _spread(latency: Latency) -> str:
     return f"{latency.p50:.3f} / {latency.p90:.3f} / {latency.p99:.3f}"
 
 
-def _set_up(result: Result) -> Rows:
+def _set_up(result: BenchResult) -> Rows:
     yield "Runtime", result.runtime
     yield "Precision", result.precision
     if result.threads:
@@ -59,7 +67,7 @@ def _set_up(result: Result) -> Rows:
     yield "Frames", f"{len(result.samples_ms['inference'])}{size}"
 
 
-def _latencies(result: Result) -> Rows:
+def _latencies(result: BenchResult) -> Rows:
     yield "Latency, ms", "p50 / p90 / p99"
     for stage in (*STAGES, "total"):
         yield f"  {stage}", _spread(result.latency_ms[stage])
@@ -67,7 +75,7 @@ def _latencies(result: Result) -> Rows:
         yield f"  {stage}, on the device", _spread(latency)
 
 
-def _rates(result: Result) -> Rows:
+def _rates(result: BenchResult) -> Rows:
     yield "FPS, one at a time", f"{result.fps:.1f}"
     if result.throughput_fps:
         yield "FPS, sustained", f"{result.throughput_fps:.1f}"
@@ -84,7 +92,7 @@ def _draw(power: Power) -> str:
     return f"{power.loaded_w:.2f} W, {power.joules_per_frame:.3g} J a frame"
 
 
-def _energy(result: Result) -> Rows:
+def _energy(result: BenchResult) -> Rows:
     if power := result.power:
         yield "Power, sustained", _draw(power)
         yield "  idle", f"{power.idle_w:.2f} W"
@@ -95,7 +103,7 @@ def _energy(result: Result) -> Rows:
         yield "mEPT", f"{mept.value:.3g} = {mept.score:g} / {mept.watts:.2f} W sustained"
 
 
-def _resources(result: Result) -> Rows:
+def _resources(result: BenchResult) -> Rows:
     if result.load_ms is not None:
         yield "Load time", f"{result.load_ms:.0f} ms"
         yield "Peak memory", f"{result.peak_memory_mb:.0f} MB"
@@ -117,7 +125,7 @@ def _device(device: Device) -> Rows:
         yield "Chip temperature", f"{device.temperature_c:.0f} C"
 
 
-def _notes(result: Result) -> Iterator[str]:
+def _notes(result: BenchResult) -> Iterator[str]:
     if result.model.untrained:
         yield UNTRAINED
     if result.thermal.throttled:

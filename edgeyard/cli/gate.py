@@ -56,12 +56,12 @@ def check(
     json: JsonFile = None,
 ) -> None:
     """Fail if a candidate is slower than its baseline, allowing for noise, or misses a limit."""
-    from edgeyard.benchmarks import documents
-    from edgeyard.benchmarks.gate import formats, wording
+    from edgeyard.benchmarks import result_files
+    from edgeyard.benchmarks.gate import ci_formats, verdict_text
     from edgeyard.benchmarks.gate.check import LARGEST_MARGIN
     from edgeyard.cli import tables
 
-    documents.require_writable([markdown, junit, json], [baseline, candidate, evaluation])
+    result_files.require_writable([markdown, junit, json], [baseline, candidate, evaluation])
     verdict = edgeyard.check(
         baseline,
         candidate,
@@ -79,14 +79,14 @@ def check(
         evaluation=evaluation,
         score=score,
     )
-    for table in wording.tables(verdict):
+    for table in verdict_text.tables(verdict):
         tables.print_table(table.rows, table.header, table.text_columns)
         print()
-    print(*wording.notes(verdict), wording.headline(verdict), sep="\n")
+    print(*verdict_text.notes(verdict), verdict_text.headline(verdict), sep="\n")
     if markdown:
-        documents.write(markdown, formats.markdown(verdict))
+        result_files.write(markdown, ci_formats.markdown(verdict))
     if junit:
-        documents.write(junit, formats.junit(verdict))
+        result_files.write(junit, ci_formats.junit(verdict))
     if json:
         verdict.save(json)
     raise typer.Exit(verdict.exit_status)
@@ -106,12 +106,12 @@ def profile(
     json: JsonFile = None,
 ) -> None:
     """Show time, MACs and parameters by PyTorch module."""
-    from edgeyard.benchmarks import documents
+    from edgeyard.benchmarks import result_files
     from edgeyard.benchmarks.profile.records import joined
     from edgeyard.benchmarks.profile.table import columns, label
     from edgeyard.cli import tables
 
-    documents.require_writable([json], [bundle])
+    result_files.require_writable([json], [bundle])
     made = edgeyard.profile(bundle, threads, runs, dla)
     blocks = made.blocks(depth, within)
     total = joined("Total", blocks)

@@ -47,7 +47,7 @@ def _holds_paths(annotation: Any) -> bool:
 
 def _job(context: Any, command: Callable[..., None]) -> "Job":
     """The command line as it was typed, less `--host`."""
-    from edgeyard.benchmarks import documents
+    from edgeyard.benchmarks import result_files
     from edgeyard.remote.job import Job, Word
 
     job = Job([Word(context.info_name)])
@@ -61,7 +61,7 @@ def _job(context: Any, command: Callable[..., None]) -> "Job":
                 _add(job, parameter, context.params[name], command.__annotations__[name])
         if kind == "option":
             job.words.append(Word("--"))
-    documents.require_writable(job.outputs.values(), job.inputs)
+    result_files.require_writable(job.outputs.values(), job.inputs)
     return job
 
 

@@ -116,10 +116,10 @@ def bench(
     json: Annotated[Path | None, option("Save the raw samples and the machine.", "FILE")] = None,
 ) -> None:
     """Measure latency, throughput, power and memory, from frame in to answer out."""
-    from edgeyard.benchmarks import documents
+    from edgeyard.benchmarks import result_files
     from edgeyard.cli import bench_table
 
-    documents.require_writable([json], bundles)
+    result_files.require_writable([json], bundles)
     report = edgeyard.bench(
         *bundles,
         threads=threads,

@@ -10,7 +10,7 @@ from edgeyard.cli import arguments
 from edgeyard.cli.arguments import option
 
 if TYPE_CHECKING:
-    from edgeyard.benchmarks.accuracy import Evaluation
+    from edgeyard.benchmarks.scoring.evaluate import Evaluation
 
 Data = Annotated[Path, option("A data set, or synthetic[:COUNT] for generated scenes.", "DIR")]
 
@@ -103,7 +103,7 @@ def evaluate(
     json: Annotated[Path | None, option("Save the scores.", "FILE")] = None,
 ) -> None:
     """Score bundles or checkpoints: on labels, or else by agreement with the first in FP32."""
-    from edgeyard.benchmarks.documents import require_writable
+    from edgeyard.benchmarks.result_files import require_writable
     from edgeyard.cli import tables
     from edgeyard.data.data_sets import files_of
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from edgeyard.benchmarks.gate.verdict import Verdict
 from edgeyard.benchmarks.results import STAGES, Environment
-from edgeyard.reports.gathering import Run, ScoresByChart
 from edgeyard.reports.plot import BOTTOM, LETTER_WIDTH, TOP, Axis, Plot
+from edgeyard.reports.series import LabelledResult, ScoresByChart
 
 COLOURS, BINS, ROW_HEIGHT = 8, 90, 46
 _LONGEST_LABEL, _MOST_COMMITS_NAMED, _MOST_READINGS = 26, 7, 600
@@ -19,7 +19,7 @@ def colour(index: int) -> str:
     return f"c{index % COLOURS}"
 
 
-def distributions(runs: Sequence[Run]) -> Plot:
+def distributions(runs: Sequence[LabelledResult]) -> Plot:
     """A histogram of each result's frames, on one axis."""
     totals = [np.sum([run.result.samples_ms[stage] for stage in STAGES], axis=0) for run in runs]
     ends = (ms for total in totals for ms in np.percentile(total, [0, 99.5]))
@@ -43,7 +43,7 @@ def distributions(runs: Sequence[Run]) -> Plot:
     return plot
 
 
-def trade_offs(runs: Sequence[Run], charts: ScoresByChart) -> Iterator[Plot]:
+def trade_offs(runs: Sequence[LabelledResult], charts: ScoresByChart) -> Iterator[Plot]:
     """A chart for each data set and score, of the bundles that were both timed and scored."""
     for (score, against, data), points in charts.items():
         places = {i: (runs[i].result.latency_ms["total"].p50, y) for i, (y, _) in points.items()}
@@ -65,7 +65,7 @@ def trade_offs(runs: Sequence[Run], charts: ScoresByChart) -> Iterator[Plot]:
         yield plot
 
 
-def power(runs: Sequence[Run]) -> Plot | None:
+def power(runs: Sequence[LabelledResult]) -> Plot | None:
     readings = {
         index: np.array(run.result.power.series)
         for index, run in enumerate(runs)
@@ -102,7 +102,7 @@ def rounds(verdict: Verdict) -> Plot:
     return plot
 
 
-def latency_trend(series: Sequence[Run], index: int) -> Plot:
+def latency_trend(series: Sequence[LabelledResult], index: int) -> Plot:
     totals = [run.result.latency_ms["total"] for run in series]
     values = [(total.p50, total.p50, total.p99) for total in totals]
     machines = [run.environment for run in series]

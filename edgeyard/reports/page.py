@@ -5,30 +5,30 @@ from pathlib import Path
 import jinja2
 
 import edgeyard
-from edgeyard.benchmarks import documents
-from edgeyard.benchmarks.gate import wording
+from edgeyard.benchmarks import result_files
+from edgeyard.benchmarks.gate import verdict_text
 from edgeyard.benchmarks.profile.records import Block, Profile
 from edgeyard.benchmarks.profile.table import columns
 from edgeyard.errors import InputError
 from edgeyard.manifest import UNTRAINED
 from edgeyard.reports import charts
-from edgeyard.reports.gathering import Results, join_scores
+from edgeyard.reports.series import ResultSet, join_scores
 from edgeyard.reports.spreadsheet import as_csv
 from edgeyard.tasks.metrics.base import is_fraction
 
 
-def report(*results: documents.PathLike, out: documents.PathLike) -> Path:
+def report(*results: result_files.PathLike, out: result_files.PathLike) -> Path:
     """Write files from bench, eval, profile and check as one page, or as a table to a `.csv`."""
     path = Path(out)
     write = {".html": _as_page, ".htm": _as_page, ".csv": as_csv}.get(path.suffix.lower())
     if write is None or not results:
         raise InputError("Give one or more result files, and an -o that ends in .html or .csv.")
-    documents.require_writable([path], map(Path, results))
-    documents.write(path, write(Results(results)))
+    result_files.require_writable([path], map(Path, results))
+    result_files.write(path, write(ResultSet(results)))
     return path
 
 
-def _as_page(results: Results) -> str:
+def _as_page(results: ResultSet) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -36,7 +36,12 @@ def _as_page(results: Results) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals |= {"charts": charts, "wording": wording, "columns": columns, "parts": _parts}
+    templates.globals |= {
+        "charts": charts,
+        "verdict_text": verdict_text,
+        "columns": columns,
+        "parts": _parts,
+    }
     templates.filters["as_score"] = _as_score
     run_series, verdict_series = results.run_series, results.verdict_series
     trends = [charts.latency_trend(x, index) for index, x in enumerate(run_series) if len(x) > 1]

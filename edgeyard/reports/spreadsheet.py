@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from edgeyard.benchmarks.results import Environment
 from edgeyard.data.tables import inert
-from edgeyard.reports.gathering import Results
+from edgeyard.reports.series import ResultSet
 
 Row = dict[str, object]
 _IDENTITY = {"bundle", "bundle_id", "graph_sha256", "target", "precision", "runtime", "threads"}
 
 
-def as_csv(results: Results) -> str:
+def as_csv(results: ResultSet) -> str:
     rows = list(_rows(results))
     columns = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
@@ -28,7 +28,7 @@ def _start(kind: str, machine: Environment) -> Row:
     )
 
 
-def _rows(results: Results) -> Iterator[Row]:
+def _rows(results: ResultSet) -> Iterator[Row]:
     for run in results.runs:
         result = run.result
         yield (

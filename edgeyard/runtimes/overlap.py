@@ -7,17 +7,17 @@ from contextlib import suppress
 from typing import TypeVar
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Output = TypeVar("Output")
 
 
 def overlapped(
-    work: Callable[[Item], Result], items: Iterable[Item], threads: int, most_pending: int
-) -> Generator[Result, None, None]:
+    work: Callable[[Item], Output], items: Iterable[Item], threads: int, most_pending: int
+) -> Generator[Output, None, None]:
     """`map(work, items)` on other threads, taking up to `most_pending` items ahead.
 
     If `items` raises, the results of the items before that still come first.
     """
-    pending: deque[Future[Result]] = deque()
+    pending: deque[Future[Output]] = deque()
     source = iter(items)
     with ThreadPoolExecutor(threads) as pool:
         while True:

@@ -3,6 +3,7 @@
 Each figure's noise comes from a paired bootstrap: both models are scored on the same resamples.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -79,6 +80,12 @@ class Evaluator:
                 )
             self._labelled, self._labels_ignored = False, f"FP32 scores {scores}, and {excuse}"
             self._reference = self._score_fp32()
+
+    def for_budget(self, budget: Budget) -> "Evaluator":
+        """A copy for another export, which shares FP32's outputs and has tried no graph yet."""
+        twin = copy.copy(self)
+        twin._budget, twin._tried = budget, 0
+        return twin
 
     def _samples(self) -> Iterator[tuple[Sample, Tensors]]:
         """Each with FP32's outputs."""

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import edgeyard
-from edgeyard.benchmarks import timing
-from edgeyard.benchmarks.machine import Watch, environment
-from edgeyard.benchmarks.results import Report
-from edgeyard.benchmarks.sustained import at_rate
+from edgeyard.benchmarks.machine import ThermalMonitor, environment
+from edgeyard.benchmarks.results import BenchReport
+from edgeyard.benchmarks.timing import bench as timing
+from edgeyard.benchmarks.timing.sustained import at_rate
 from edgeyard.runtimes.onnx_runtime import Session
 from tests import boards, tiny
 
@@ -48,7 +48,7 @@ def test_the_command_prints_one_table_and_saves(cli, ewasr_bundle, tmp_path, roo
         assert rows[row].count(word) == 2
     assert {"preprocess", "FPS, sustained", "At 200 FPS: missed", "Peak memory"} <= rows.keys()
     assert "Power was not measured: this is no Jetson" in done.out
-    saved = Report.load(tmp_path / "r.json")
+    saved = BenchReport.load(tmp_path / "r.json")
     assert (saved.format_version, saved.environment.edgeyard) == (2, edgeyard.__version__)
     for result in saved.results:
         assert (result.threads, result.power, result.mept) == (1, None, None)
@@ -65,13 +65,13 @@ def test_peak_memory_is_the_bundles_and_not_the_callers(tiny_bundle):
 
 
 def test_bundles_take_turns(tmp_path, monkeypatch):
-    order, run_once = [], timing.Trial.run_once
+    order, run_once = [], timing.BundleTimer.run_once
 
     def noted(trial):
         order.append(trial.runner.bundle.path.name)
         return run_once(trial)
 
-    monkeypatch.setattr(timing.Trial, "run_once", noted)
+    monkeypatch.setattr(timing.BundleTimer, "run_once", noted)
     bundles = [tiny.bundle(tmp_path / name) for name in "ab"]
     ticks = itertools.count(step=0.05)
     edgeyard.bench(*bundles, runs=4, clock=ticks.__next__, latency_only=True)
@@ -131,7 +131,7 @@ def test_the_commit_is_the_working_directorys(tmp_path, monkeypatch):
 )
 def test_throttling_is_told_from_a_busy_fan(root, change, causes):
     root(boards.AGX_ORIN)
-    with Watch() as watch:
+    with ThermalMonitor() as watch:
         root(change | {f"{boards.THERMAL}/thermal_zone0/temp": 97500})
     thermal = watch.thermal
     assert (thermal.throttled, thermal.throttled_by) == (bool(causes), causes)
@@ -168,7 +168,7 @@ def test_a_stored_report_needs_whole_frames(tiny_bundle, tmp_path):
     fields["results"][0]["samples_ms"]["inference"].pop()
     (tmp_path / "r.json").write_text(json.dumps(fields))
     with pytest.raises(edgeyard.InputError, match=r"damaged at results\.0\.samples_ms"):
-        Report.load(tmp_path / "r.json")
+        BenchReport.load(tmp_path / "r.json")
 
 
 def test_a_runtime_that_misses_the_probe_is_not_timed(cli, tiny_bundle, monkeypatch):

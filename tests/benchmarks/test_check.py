@@ -8,7 +8,7 @@ import pytest
 
 import edgeyard
 from edgeyard.benchmarks import machine
-from edgeyard.benchmarks.gate import sides, worker
+from edgeyard.benchmarks.gate import compared_runs, timing_process
 from edgeyard.benchmarks.gate.growth import grown
 from edgeyard.benchmarks.profile.records import Block
 from edgeyard.benchmarks.results import Device, Thermal
@@ -47,7 +47,9 @@ def steady_clock(monkeypatch, report):
         def __init__(self, bundle, settings, frame_size):
             super().__init__(self)
             self.frame = [0, (self.ms or {}).get(bundle.path.name, 10.0), 0]
-            self.loaded = worker.Loaded(report.results[0].runtime, settings.threads, None, None)
+            self.loaded = timing_process.RunSettings(
+                report.results[0].runtime, settings.threads, None, None
+            )
 
         def load(self):
             pass
@@ -55,7 +57,7 @@ def steady_clock(monkeypatch, report):
         def take_turn(self, ms):
             return np.array([self.frame])
 
-    monkeypatch.setattr(sides, "Worker", Steady)
+    monkeypatch.setattr(compared_runs, "TimingProcess", Steady)
 
 
 def test_a_slower_bundle_fails_in_every_format_and_its_block_is_named(cli, light, heavy, tmp_path):
@@ -91,7 +93,7 @@ def test_a_device_with_no_profiler_has_its_blocks_named_by_macs(
     steady_clock, light, heavy, monkeypatch
 ):
     monkeypatch.setattr("edgeyard.benchmarks.profile.blocks.PROFILERS", {})
-    monkeypatch.setattr(sides.Worker, "ms", {"heavy": 12})
+    monkeypatch.setattr(compared_runs.TimingProcess, "ms", {"heavy": 12})
     verdict = edgeyard.check(light, heavy)
     named = [(pair.candidate.name, pair.candidate.ms) for pair in verdict.grew]
     assert named == [("(inference)", 12), ("head.fuse.conv", None)]
@@ -148,7 +150,7 @@ def test_a_throttled_run_is_refused(steady_clock, light, stored, monkeypatch):
     for pair in ((stored("hot", thermal=HOT), light), (stored(), stored("hot", thermal=HOT))):
         with pytest.raises(edgeyard.InputError, match=r"throttled \(cpufreq\).*hot.json"):
             edgeyard.check(*pair, threads=1)
-    monkeypatch.setattr(machine.Watch, "thermal", HOT)
+    monkeypatch.setattr(machine.ThermalMonitor, "thermal", HOT)
     with pytest.raises(edgeyard.InputError, match=r"throttled \(cpufreq\).*light"):
         edgeyard.check(stored(), light, threads=1)
     assert "throttled" in edgeyard.check(light, light).notes[0]
@@ -218,7 +220,7 @@ def test_a_damaged_bundle_and_a_crash_are_errors_and_not_verdicts(
     done = cli("check", damaged, damaged)
     assert (done.status, "differs from the file" in done.err) == (2, True)
     assert "Traceback" not in done.err
-    monkeypatch.setattr(worker, "_PROGRAM", "raise SystemExit(9)")
+    monkeypatch.setattr(timing_process, "_PROGRAM", "raise SystemExit(9)")
     done = cli("check", light, light)
     assert (done.status, "ended with status 9" in done.err) == (2, True)
 

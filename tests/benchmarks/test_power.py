@@ -11,11 +11,11 @@ import pynvml
 import pytest
 
 import edgeyard
-from edgeyard.benchmarks import sustained
 from edgeyard.benchmarks.power import external, recording, sensors
 from edgeyard.benchmarks.power.meter import MeterError
 from edgeyard.benchmarks.power.recording import Recording
-from edgeyard.benchmarks.results import Report
+from edgeyard.benchmarks.results import BenchReport
+from edgeyard.benchmarks.timing import sustained
 from tests import boards
 
 RAPL = "sys/class/powercap/intel-rapl"
@@ -24,7 +24,7 @@ RAPL = "sys/class/powercap/intel-rapl"
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(sensors, "SHORTEST_INTERVAL_S", 0.005)
-    monkeypatch.setattr("edgeyard.benchmarks.timing.footprint", lambda *_: {})
+    monkeypatch.setattr("edgeyard.benchmarks.timing.bench.measure_startup", lambda *_: {})
 
 
 def python(code):
@@ -112,7 +112,7 @@ def test_bench_follows_a_square_wave(cli, tiny_bundle, root, tmp_path, monkeypat
 
     done = cli("bench", tiny_bundle().path, *options)
 
-    (result,) = Report.load(tmp_path / "r.json").results
+    (result,) = BenchReport.load(tmp_path / "r.json").results
     power, paced = result.power, result.fixed_rate.power
     assert (power.idle_w, power.loaded_w, paced.loaded_w) == pytest.approx((5, 12.5, 8))
     assert power.joules_per_frame == pytest.approx(power.loaded_w / result.throughput_fps)

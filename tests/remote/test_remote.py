@@ -16,7 +16,7 @@ import pytest
 
 import edgeyard
 from edgeyard.benchmarks.machine import git_commit
-from edgeyard.benchmarks.results import Report
+from edgeyard.benchmarks.results import BenchReport
 from edgeyard.bundle import seal, write_probe
 from edgeyard.remote import agent, wheels
 from edgeyard.remote.boards import run_on
@@ -78,7 +78,7 @@ def test_odd_names_stay_text_and_only_changes_are_sent(boards, cli, tmp_path):
         return done.err
 
     assert "Installing 2 packages" in bench()
-    report = Report.load(saved)
+    report = BenchReport.load(saved)
     assert (report.results[0].bundle, report.environment.git_commit) == (name, git_commit())
     assert not list(boards.folder.rglob("ran"))
     remote = boards.home("boat1") / ".cache/edgeyard/remote"
@@ -92,7 +92,7 @@ def test_odd_names_stay_text_and_only_changes_are_sent(boards, cli, tmp_path):
 
     tiny.bundle(bundle, gain=2)
     assert "Sending 3 " in bench()
-    assert Report.load(saved).results[0].graph_sha256 != report.results[0].graph_sha256
+    assert BenchReport.load(saved).results[0].graph_sha256 != report.results[0].graph_sha256
     assert not (copy / "engines").exists()
 
 

@@ -163,7 +163,7 @@ def test_a_stream_has_two_frames_on_the_gpu_at_once(bundle, gpu):
 @pytest.mark.parametrize("pycuda", [False, True])
 def test_bench_reports_the_gpus_own_times(bundle, gpu, cli, tmp_path, pycuda, monkeypatch):
     gpu(pycuda=pycuda)
-    monkeypatch.setattr("edgeyard.benchmarks.timing.footprint", lambda *_: {})
+    monkeypatch.setattr("edgeyard.benchmarks.timing.bench.measure_startup", lambda *_: {})
     done = cli("bench", bundle, "--runs", 3)
     rows = {
         line.partition(",")[0].strip(): line.split()[-1] for line in done.out.splitlines() if line

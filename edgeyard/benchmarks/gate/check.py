@@ -7,19 +7,24 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from edgeyard.benchmarks import machine
-from edgeyard.benchmarks.documents import PathLike
+from edgeyard.benchmarks.gate.compared_runs import (
+    FEWEST_STORED_FRAMES,
+    ComparedRun,
+    LiveRun,
+    StoredRun,
+)
 from edgeyard.benchmarks.gate.conditions import CONDITIONS, require_alike, require_unthrottled
 from edgeyard.benchmarks.gate.growth import grown
 from edgeyard.benchmarks.gate.interval import FEWEST_ROUNDS, interval, outcome
 from edgeyard.benchmarks.gate.limits import P99_FRAMES, TimeLimits, accuracy_limit
 from edgeyard.benchmarks.gate.rounds import frame_ms, play_round
-from edgeyard.benchmarks.gate.sides import FEWEST_STORED_FRAMES, Live, Side, Stored
+from edgeyard.benchmarks.gate.timing_process import Size
 from edgeyard.benchmarks.gate.verdict import Verdict
-from edgeyard.benchmarks.gate.worker import Size
 from edgeyard.benchmarks.profile.blocks import profile
 from edgeyard.benchmarks.profile.records import Profile
-from edgeyard.benchmarks.results import Environment, Report, Result
-from edgeyard.benchmarks.timing import LARGEST_FRAME_SIDE, MOST_RUNS, bench
+from edgeyard.benchmarks.result_files import PathLike
+from edgeyard.benchmarks.results import BenchReport, BenchResult, Environment
+from edgeyard.benchmarks.timing.bench import LARGEST_FRAME_SIDE, MOST_RUNS, bench
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, format_list
 from edgeyard.runtimes.backend import Settings
@@ -66,9 +71,9 @@ def check(
             min_accuracy, evaluation, score, new.identity, old.identity
         )
         limits.append(limit)
-    stored = any(isinstance(side, Stored) for side in sides)
+    stored = any(isinstance(side, StoredRun) for side in sides)
     ratios, notes = [], []
-    with machine.Watch() as watch:
+    with machine.ThermalMonitor() as watch:
         for ratio in _rounds(sides, rounds):
             if stored:
                 notes = require_alike(old, new, allow_different)
@@ -77,7 +82,7 @@ def check(
             if (latency := outcome(ratios, margin)) != "inconclusive":
                 break
     for side in sides:
-        if stored and isinstance(side, Live):
+        if stored and isinstance(side, LiveRun):
             require_unthrottled(side, watch.thermal)
     if watch.thermal.throttled and not stored:
         notes.append(
@@ -136,25 +141,25 @@ def _require_sensible(
 
 def _open(
     paths: list[Path], here: Environment, settings: Settings, frame_size: Size | None
-) -> list[Live | Stored]:
-    reports = {path: Report.load(path) for path in paths if path.is_file()}
-    sides: list[Live | Stored] = []
+) -> list[LiveRun | StoredRun]:
+    reports = {path: BenchReport.load(path) for path in paths if path.is_file()}
+    sides: list[LiveRun | StoredRun] = []
     for path, other in zip(paths, paths[::-1], strict=True):
         if path in reports:
             named = [x.bundle for x in reports[other].results] if other in reports else []
-            stored = Stored(path, reports[path], set(named or [printable(other.resolve().name)]))
+            stored = StoredRun(path, reports[path], set(named or [printable(other.resolve().name)]))
             require_unthrottled(stored, stored.result.thermal)
             sides.append(stored)
         else:
-            sides.append(Live(Bundle.open(path), here, settings, frame_size))
+            sides.append(LiveRun(Bundle.open(path), here, settings, frame_size))
     return sides
 
 
-def _rounds(sides: Sequence[Live | Stored], most: int) -> Iterator[float]:
+def _rounds(sides: Sequence[LiveRun | StoredRun], most: int) -> Iterator[float]:
     """Plays one round for each ratio that is asked for."""
     order = random.Random()
-    live = [side for side in sides if isinstance(side, Live)]
-    stored = [side for side in sides if isinstance(side, Stored)]
+    live = [side for side in sides if isinstance(side, LiveRun)]
+    stored = [side for side in sides if isinstance(side, StoredRun)]
     # A device may open in only one process, or have no memory for two models.
     together = all(describe(side.bundle.manifest.target).on_host for side in live)
     # Two files give the same verdict each time.
@@ -170,9 +175,9 @@ def _rounds(sides: Sequence[Live | Stored], most: int) -> Iterator[float]:
         yield new / old
 
 
-def _result(side: Live | Stored, ms: float, with_power: bool) -> Result:
+def _result(side: LiveRun | StoredRun, ms: float, with_power: bool) -> BenchResult:
     """Limits need a long run: short turns beside another bundle say little of tails or power."""
-    if isinstance(side, Stored):
+    if isinstance(side, StoredRun):
         return side.result
     return bench(
         side.path,
@@ -185,9 +190,9 @@ def _result(side: Live | Stored, ms: float, with_power: bool) -> Result:
     ).results[0]
 
 
-def _profiles(sides: Sequence[Side]) -> tuple[list[Profile], list[str]]:
+def _profiles(sides: Sequence[ComparedRun]) -> tuple[list[Profile], list[str]]:
     """Both profiles or neither, and notes on what they cannot tell."""
-    live = [side for side in sides if isinstance(side, Live) and side.bundle.manifest.layers]
+    live = [side for side in sides if isinstance(side, LiveRun) and side.bundle.manifest.layers]
     if len(live) < len(sides):
         return [], ["To see which modules grew, give two bundles."]
     profiles = [profile(x.path, x.settings.threads, dla=x.settings.dla) for x in live]

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
-from edgeyard.benchmarks.gate.sides import Side
+from edgeyard.benchmarks.gate.compared_runs import ComparedRun
 from edgeyard.benchmarks.results import Thermal
 from edgeyard.errors import InputError, format_list
 
 CONDITIONS = ("hardware", "power-mode", "runtime", "threads", "frame-size")
 
 
-def _conditions(side: Side, with_device: bool) -> dict[str, str]:
+def _conditions(side: ComparedRun, with_device: bool) -> dict[str, str]:
     machine, loaded = side.environment, side.loaded
     hardware = f"{machine.hardware or machine.processor}, {machine.cores} cores"
     values = (
@@ -22,7 +22,9 @@ def _conditions(side: Side, with_device: bool) -> dict[str, str]:
     return dict(zip(CONDITIONS, values, strict=True))
 
 
-def require_alike(baseline: Side, candidate: Side, allowed: Collection[str]) -> list[str]:
+def require_alike(
+    baseline: ComparedRun, candidate: ComparedRun, allowed: Collection[str]
+) -> list[str]:
     """Returns a note on each difference that was allowed."""
     # `bench --latency-only` records no device.
     with_device = bool(baseline.loaded.device and candidate.loaded.device)
@@ -41,7 +43,7 @@ def require_alike(baseline: Side, candidate: Side, allowed: Collection[str]) -> 
     return [f"Allowed to differ in {text}." for text in differences.values()]
 
 
-def require_unthrottled(side: Side, thermal: Thermal) -> None:
+def require_unthrottled(side: ComparedRun, thermal: Thermal) -> None:
     if thermal.throttled:
         raise InputError(
             f"The machine throttled ({format_list(thermal.throttled_by)}) while it timed "

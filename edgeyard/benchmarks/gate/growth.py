@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from edgeyard.benchmarks.gate.verdict import Growth, Summary
+from edgeyard.benchmarks.gate.verdict import Growth, RunSummary
 from edgeyard.benchmarks.profile.records import Block, Profile, grouped
 
 # A block is named if it holds this share of the whole growth.
@@ -13,7 +13,7 @@ EXPLAINED = 0.6
 SPREAD = 3
 
 
-def grown(sides: Sequence[Summary], profiles: Sequence[Profile]) -> list[Growth]:
+def grown(sides: Sequence[RunSummary], profiles: Sequence[Profile]) -> list[Growth]:
     """The baseline comes first in each. With no profiles, only a frame's stages can be named."""
     if profiles and all(profile.total.ms for profile in profiles):
         old, new = map(_shared_out, sides, profiles)
@@ -60,11 +60,11 @@ def _below(parts: Sequence[Block], path: list[str]) -> Iterator[Block]:
     return (part for part in parts if part.name.split(".")[:-1][: len(path)] == path)
 
 
-def _stages(side: Summary) -> list[Block]:
+def _stages(side: RunSummary) -> list[Block]:
     return [Block(name=f"({stage})", ms=ms) for stage, ms in side.stages_ms.items()]
 
 
-def _shared_out(side: Summary, profile: Profile) -> list[Block]:
+def _shared_out(side: RunSummary, profile: Profile) -> list[Block]:
     """The frame's stages, with inference shared out among the modules as the profile has it.
 
     The two profiles ran at different moments, so their own totals would compare the noise.

@@ -18,7 +18,7 @@ CONFIDENCE = 0.95
 # Most of the stake is on all rounds agreeing, so that a clear case ends soon.
 _BETS = (2, 0.25)
 
-Outcome = Literal["pass", "regression", "inconclusive"]
+Decision = Literal["pass", "regression", "inconclusive"]
 
 
 def _rules_out(rounds: int, against: int) -> bool:
@@ -38,6 +38,6 @@ def interval(ratios: Sequence[float]) -> tuple[float, float] | None:
     return (ordered[kept - 1], ordered[-kept]) if kept else None
 
 
-def outcome(ratios: Sequence[float], margin: float) -> Outcome:
+def outcome(ratios: Sequence[float], margin: float) -> Decision:
     low, high = interval(ratios) or (0, math.inf)
     return "regression" if low > 1 + margin else "pass" if high <= 1 + margin else "inconclusive"

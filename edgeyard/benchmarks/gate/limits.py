@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from edgeyard.benchmarks import documents
-from edgeyard.benchmarks.accuracy import Evaluation
+from edgeyard.benchmarks import result_files
 from edgeyard.benchmarks.gate.verdict import Limit
-from edgeyard.benchmarks.identity import Identity, scores_of
-from edgeyard.benchmarks.results import Result
+from edgeyard.benchmarks.results import BenchResult
+from edgeyard.benchmarks.scoring.evaluate import Evaluation
+from edgeyard.benchmarks.scoring.matching import BundleIdentity, scores_of
 from edgeyard.errors import InputError, format_list
 from edgeyard.storage import printable
 from edgeyard.tasks.metrics.base import is_fraction
@@ -30,7 +30,7 @@ class TimeLimits:
     def given(self) -> list[float]:
         return [limit for limit in vars(self).values() if limit is not None]
 
-    def applied_to(self, result: Result) -> Iterator[Limit]:
+    def applied_to(self, result: BenchResult) -> Iterator[Limit]:
         if self.max_p99_ms is not None:
             frames = len(result.samples_ms["inference"])
             few = f"it takes {P99_FRAMES} frames, and {frames} were timed"
@@ -46,10 +46,10 @@ class TimeLimits:
 
 def accuracy_limit(
     least: float,
-    evaluation: documents.PathLike | None,
+    evaluation: result_files.PathLike | None,
     score: str | None,
-    candidate: Identity,
-    baseline: Identity,
+    candidate: BundleIdentity,
+    baseline: BundleIdentity,
 ) -> tuple[Limit, str | None]:
     """The limit on the candidate's own score, and a note if that had to be found without an id."""
     if not 0 <= least <= 1:
@@ -59,7 +59,7 @@ def accuracy_limit(
         raise InputError(f"'{name}' is an error, not an accuracy. Give --score another.")
     if evaluation is None:
         return _limit(name, least, "give --eval the file from `edgeyard eval --json`", True), None
-    scored = documents.read(
+    scored = result_files.read(
         evaluation, Evaluation, advice="Give --eval a file made by `edgeyard eval --json`."
     )
     ours, note = scores_of(candidate, scored.results, [baseline])

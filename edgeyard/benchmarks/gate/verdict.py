@@ -4,15 +4,15 @@ import statistics
 
 from pydantic import Field
 
-from edgeyard.benchmarks.documents import Document
-from edgeyard.benchmarks.gate.interval import CONFIDENCE, Outcome
+from edgeyard.benchmarks.gate.interval import CONFIDENCE, Decision
 from edgeyard.benchmarks.profile.records import Block
+from edgeyard.benchmarks.result_files import ResultFile
 from edgeyard.benchmarks.results import Amount, Environment
 from edgeyard.errors import InconclusiveError, VerificationError
 from edgeyard.manifest import Origin, Record
 
 
-class Summary(Record):
+class RunSummary(Record):
     """One side."""
 
     name: str
@@ -49,19 +49,19 @@ class Growth(Record):
     candidate: Block
 
 
-class Verdict(Document):
+class Verdict(ResultFile):
     format: str = "edgeyard-check"
     environment: Environment
     # A limit that is not met makes this a regression, whatever the `latency`.
-    verdict: Outcome
-    latency: Outcome
+    verdict: Decision
+    latency: Decision
     margin: Amount
     # The candidate's time over the baseline's: the median of the rounds, and its interval.
     ratio: Amount
     interval: tuple[Amount, Amount] | None
     confidence: float = CONFIDENCE
-    baseline: Summary
-    candidate: Summary
+    baseline: RunSummary
+    candidate: RunSummary
     limits: tuple[Limit, ...] = ()
     grew: tuple[Growth, ...] = ()
     notes: tuple[str, ...] = ()

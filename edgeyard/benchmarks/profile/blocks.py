@@ -4,12 +4,12 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from edgeyard.benchmarks.documents import PathLike
 from edgeyard.benchmarks.machine import environment
 from edgeyard.benchmarks.profile.attribution import Kernel, module_of, modules_of
 from edgeyard.benchmarks.profile.profilers import MOST_RUNS, PROFILERS, Timed
 from edgeyard.benchmarks.profile.records import NO_MODULE, Block, Profile, grouped
 from edgeyard.benchmarks.profile.stages import STAGE_LIST, StageList
+from edgeyard.benchmarks.result_files import PathLike
 from edgeyard.bundle import GRAPH, Bundle
 from edgeyard.errors import InputError, PrerequisiteError
 from edgeyard.runtimes.backend import Settings

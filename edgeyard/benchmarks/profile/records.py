@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from pydantic import Field, NonNegativeInt
 
-from edgeyard.benchmarks.documents import Document
+from edgeyard.benchmarks.result_files import ResultFile
 from edgeyard.benchmarks.results import Amount, Environment
 from edgeyard.errors import InputError, format_list
 from edgeyard.manifest import Origin, Record
@@ -27,7 +27,7 @@ class Block(Record):
     stages_off_engine: NonNegativeInt | None = None
 
 
-class Profile(Document):
+class Profile(ResultFile):
     format: str = "edgeyard-profile"
     environment: Environment
     bundle: str

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from edgeyard.benchmarks.gate.rounds import PERCENTILE, Frames, frame_ms
-from edgeyard.benchmarks.gate.verdict import Summary
-from edgeyard.benchmarks.gate.worker import Loaded, Size, Worker, device_name
-from edgeyard.benchmarks.identity import Identity
-from edgeyard.benchmarks.results import STAGES, Environment, Report, Result
+from edgeyard.benchmarks.gate.timing_process import RunSettings, Size, TimingProcess, device_name
+from edgeyard.benchmarks.gate.verdict import RunSummary
+from edgeyard.benchmarks.results import STAGES, BenchReport, BenchResult, Environment
+from edgeyard.benchmarks.scoring.matching import BundleIdentity
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, format_list
 from edgeyard.runtimes.backend import Settings
@@ -18,16 +18,16 @@ from edgeyard.runtimes.backend import Settings
 FEWEST_STORED_FRAMES = 3
 
 
-class Side:
+class ComparedRun:
     path: Path
     environment: Environment
-    loaded: Loaded
-    identity: Identity
+    loaded: RunSettings
+    identity: BundleIdentity
 
     def __init__(self) -> None:
         self.rounds: list[Frames] = []
 
-    def _summary(self, **facts: object) -> Summary:
+    def _summary(self, **facts: object) -> RunSummary:
         stages = {}
         if self.rounds:
             by_round = [np.percentile(frames, PERCENTILE, axis=0) for frames in self.rounds]
@@ -37,27 +37,27 @@ class Side:
         named = {
             x: getattr(self.identity, x) for x in ("name", "bundle_id", "graph_sha256", "precision")
         }
-        return Summary.model_validate(facts | named | timing | loaded)
+        return RunSummary.model_validate(facts | named | timing | loaded)
 
 
-class Live(Side):
+class LiveRun(ComparedRun):
     def __init__(
         self, bundle: Bundle, environment: Environment, settings: Settings, frame_size: Size | None
     ) -> None:
         super().__init__()
         self.bundle, self.path, self.environment = bundle, bundle.path, environment
         self.settings, self.frame_size = settings, frame_size
-        self.identity = Identity.of(bundle)
+        self.identity = BundleIdentity.of(bundle)
 
-    def start(self) -> Worker:
-        self._worker = Worker(self.bundle, self.settings, self.frame_size)
+    def start(self) -> TimingProcess:
+        self._worker = TimingProcess(self.bundle, self.settings, self.frame_size)
         return self._worker
 
     def add(self, frames: Frames) -> None:
         self.rounds.append(frames)
         self.loaded = self._worker.loaded
 
-    def summary(self) -> Summary:
+    def summary(self) -> RunSummary:
         manifest = self.bundle.manifest
         layers = manifest.layers
         return self._summary(
@@ -68,15 +68,15 @@ class Live(Side):
         )
 
 
-class Stored(Side):
-    def __init__(self, path: Path, report: Report, wanted: set[str]) -> None:
+class StoredRun(ComparedRun):
+    def __init__(self, path: Path, report: BenchReport, wanted: set[str]) -> None:
         """Of several results, it takes the one whose bundle's name is `wanted`."""
         super().__init__()
         self.path, self.environment = path, report.environment
         self.result = result = _choose(path, report, wanted)
-        self.identity = Identity.of(result)
+        self.identity = BundleIdentity.of(result)
         device = device_name(result.device)
-        self.loaded = Loaded(result.runtime, result.threads, result.frame_size, device)
+        self.loaded = RunSettings(result.runtime, result.threads, result.frame_size, device)
         self._frames = np.array([result.samples_ms[stage] for stage in STAGES]).T
         if not self._frames.sum(axis=1).all():
             raise InputError(f"{path} holds frames that took no time. Run `edgeyard bench` again.")
@@ -86,14 +86,14 @@ class Stored(Side):
         count = min(most, max(len(self._frames) // FEWEST_STORED_FRAMES, 1))
         return iter(order.sample(np.array_split(self._frames, count), count))
 
-    def summary(self) -> Summary:
+    def summary(self) -> RunSummary:
         return self._summary(
             stored=True,
             model=self.result.model,
         )
 
 
-def _choose(path: Path, report: Report, wanted: set[str]) -> Result:
+def _choose(path: Path, report: BenchReport, wanted: set[str]) -> BenchResult:
     results = report.results
     matching = results if len(results) == 1 else [x for x in results if x.bundle in wanted]
     if len(matching) != 1:

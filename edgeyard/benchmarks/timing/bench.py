@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from edgeyard.benchmarks.footprint import footprint
 from edgeyard.benchmarks.machine import environment
 from edgeyard.benchmarks.power.external import external_meter
 from edgeyard.benchmarks.power.recording import require_readings
-from edgeyard.benchmarks.results import Mept, Report, Result
-from edgeyard.benchmarks.sustained import Load
-from edgeyard.benchmarks.trial import MOST_RUNS, Trial
+from edgeyard.benchmarks.results import BenchReport, BenchResult, Mept
+from edgeyard.benchmarks.timing.bundle_timer import MOST_RUNS, BundleTimer
+from edgeyard.benchmarks.timing.startup import measure_startup
+from edgeyard.benchmarks.timing.sustained import Load
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, PrerequisiteError
 from edgeyard.runtimes.backend import Settings
@@ -24,7 +24,7 @@ WARM_UP_RUNS = 3
 LARGEST_FRAME_SIDE = 16384
 
 
-def _take_turns(trials: Sequence[Trial], load: Load, latency_only: bool) -> list[Result]:
+def _take_turns(trials: Sequence[BundleTimer], load: Load, latency_only: bool) -> list[BenchResult]:
     log.info("Timing")
     while waiting := [trial for trial in trials if not trial.is_done(load.seconds, load.runs)]:
         for trial in waiting:
@@ -32,16 +32,16 @@ def _take_turns(trials: Sequence[Trial], load: Load, latency_only: bool) -> list
     return [trial.result() if latency_only else trial.result_under(load) for trial in trials]
 
 
-def _with_footprint(result: Result, bundle: Bundle, settings: Settings) -> Result:
+def _with_footprint(result: BenchResult, bundle: Bundle, settings: Settings) -> BenchResult:
     try:
-        fields = footprint(bundle.path, settings, result.frame_size)
+        fields = measure_startup(bundle.path, settings, result.frame_size)
     except PrerequisiteError as reason:
         why = dict.fromkeys(("load_ms", "peak_memory_mb"), str(reason))
         fields = {"not_measured": result.not_measured | why}
     return result.model_copy(update=fields)
 
 
-def _with_mept(result: Result, score: float) -> Result:
+def _with_mept(result: BenchResult, score: float) -> BenchResult:
     if result.power is None:
         why = {"mept": "it divides by the watts"}
         return result.model_copy(update={"not_measured": result.not_measured | why})
@@ -63,7 +63,7 @@ def bench(
     device: str | None = None,
     latency_only: bool = False,
     clock: Callable[[], float] = time.perf_counter,
-) -> Report:
+) -> BenchReport:
     """Time each bundle for `seconds`, or for `runs` frames, taking turns.
 
     Then, unless `latency_only`, run each alone for its throughput, power and memory.
@@ -87,12 +87,12 @@ def bench(
     settings = Settings(threads, dla=dla, device=device)
     if load.meter:
         require_readings(load.meter)
-    timed: dict[int, Result] = {}
+    timed: dict[int, BenchResult] = {}
     with ExitStack() as stack:
-        sharing: dict[int, Trial] = {}
+        sharing: dict[int, BundleTimer] = {}
         for index, bundle in enumerate(opened):
             log.info("Loading %s", bundle.path)
-            trial = Trial(stack.enter_context(Runner(bundle, settings)), frame_size, clock)
+            trial = BundleTimer(stack.enter_context(Runner(bundle, settings)), frame_size, clock)
             for _ in range(WARM_UP_RUNS):
                 trial.run_once()
             if trial.runner.backend.exclusive:  # the next bundle may need its device
@@ -107,4 +107,4 @@ def bench(
         results = [_with_footprint(*pair, settings) for pair in zip(results, opened, strict=True)]
     if scores:
         results = list(map(_with_mept, results, scores))
-    return Report(environment=machine, results=tuple(results))
+    return BenchReport(environment=machine, results=tuple(results))

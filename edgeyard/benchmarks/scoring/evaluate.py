@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
-from edgeyard.benchmarks.documents import Document, PathLike
+from edgeyard.benchmarks.result_files import PathLike, ResultFile
 from edgeyard.bundle import GRAPH, Tensors
 from edgeyard.data import images
 from edgeyard.data.options import DataOptions
@@ -23,7 +23,7 @@ from edgeyard.tasks.base import FrameTask, Inputs, Task
 LABELS = "labels"
 
 
-class Scored(Record):
+class ModelScores(Record):
     name: str
     model: Origin
     # Both are None for a checkpoint.
@@ -40,17 +40,17 @@ class Scored(Record):
     scores: dict[str, float] = Field(default_factory=dict)
 
 
-class Evaluation(Document):
+class Evaluation(ResultFile):
     format: str = "edgeyard-eval"
     data: str
     # "labels", or the name of the FP32 model whose answers stood in for them.
     against: str
-    results: tuple[Scored, ...]
+    results: tuple[ModelScores, ...]
 
 
 @dataclass(frozen=True)
 class _Contender:
-    facts: Scored
+    facts: ModelScores
     task: Task
     outputs: Callable[[Inputs], Tensors]
 
@@ -143,7 +143,7 @@ def _open(stack: ExitStack, name: str, threads: int | None, emulate: bool) -> _C
         with needs_extra("export"):
             from edgeyard.models.inference import Eager
         eager = Eager(name, threads)
-        facts = Scored(
+        facts = ModelScores(
             name=printable(name),
             model=eager.origin,
             graph_sha256=None,
@@ -153,7 +153,7 @@ def _open(stack: ExitStack, name: str, threads: int | None, emulate: bool) -> _C
         )
         return _Contender(facts, eager.task, eager.outputs)
     runner = stack.enter_context(load(path, threads, emulate=emulate))
-    facts = Scored(
+    facts = ModelScores(
         name=runner.bundle.name,
         bundle_id=runner.manifest.id,
         model=runner.manifest.model,

@@ -25,8 +25,8 @@ def example_inputs(runner: Runner, frame_size: tuple[int, int] | None) -> Inputs
     return runner.bundle.probe(whole_model=True)[0]
 
 
-def footprint(bundle: Path, settings: Settings, frame_size: tuple[int, int] | None) -> dict:
-    """The fields of a `Result`."""
+def measure_startup(bundle: Path, settings: Settings, frame_size: tuple[int, int] | None) -> dict:
+    """The fields of a `BenchResult`."""
     job = json.dumps([str(bundle), asdict(replace(settings, build=False)), frame_size])
     command = [sys.executable, "-c", _PROGRAM, job, *sys.path]
     try:

@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import numpy as np
 
-from edgeyard.benchmarks.footprint import example_inputs
-from edgeyard.benchmarks.machine import Watch
-from edgeyard.benchmarks.results import STAGES, STATIC, Device, Latency, Result
-from edgeyard.benchmarks.sustained import Load
+from edgeyard.benchmarks.machine import ThermalMonitor
+from edgeyard.benchmarks.results import STAGES, STATIC, BenchResult, Device, Latency
+from edgeyard.benchmarks.timing.startup import example_inputs
+from edgeyard.benchmarks.timing.sustained import Load
 from edgeyard.bundle import GRAPH
 from edgeyard.errors import PrerequisiteError, VerificationError
 from edgeyard.runtimes.probe import probe_problem
@@ -24,7 +24,7 @@ STATIC_RUNS = 20
 DEVICE_RUNS = 200
 
 
-class Trial:
+class BundleTimer:
     """One bundle's samples."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Trial:
                 "Export it again on this machine to find the cause."
             )
         self._inputs = example_inputs(runner, frame_size)
-        self.watch = Watch()
+        self.watch = ThermalMonitor()
         self._frame_size = self._inputs["image"].shape[:2] if runner.manifest.task else None
 
     def run_once(self) -> tuple[float, float, float]:
@@ -77,13 +77,13 @@ class Trial:
                 self.samples.append(self.run_once())
                 self.spent += sum(self.samples[-1])
 
-    def result(self) -> Result:
+    def result(self) -> BenchResult:
         manifest, backend = self.runner.manifest, self.runner.backend
         stages = dict(zip(STAGES, 1000 * np.array(self.samples).T, strict=True))
         total = np.sum(list(stages.values()), axis=0)
         if static := self.time_static_stage():
             stages[STATIC] = np.array(static)
-        return Result(
+        return BenchResult(
             bundle=self.runner.bundle.name,
             bundle_id=manifest.id,
             model=manifest.model,
@@ -99,7 +99,7 @@ class Trial:
             thermal=self.watch.thermal,
         )
 
-    def result_under(self, load: Load) -> Result:
+    def result_under(self, load: Load) -> BenchResult:
         """With the figures that need the machine to themselves."""
         log.info("Running %s without a pause", self.runner.bundle.path)
         with self.watch:

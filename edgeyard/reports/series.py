@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from edgeyard.benchmarks import documents
-from edgeyard.benchmarks.accuracy import Evaluation, Scored
+from edgeyard.benchmarks import result_files
 from edgeyard.benchmarks.gate.verdict import Verdict
-from edgeyard.benchmarks.identity import Identity, scores_of
 from edgeyard.benchmarks.profile.records import Profile
-from edgeyard.benchmarks.results import Environment, Report, Result
+from edgeyard.benchmarks.results import BenchReport, BenchResult, Environment
+from edgeyard.benchmarks.scoring.evaluate import Evaluation, ModelScores
+from edgeyard.benchmarks.scoring.matching import BundleIdentity, scores_of
 from edgeyard.manifest import Record
 
 Item = TypeVar("Item")
@@ -20,29 +20,29 @@ _ADVICE = "Give files that `--json` saved from bench, eval, profile or check."
 
 
 @dataclass(frozen=True)
-class Run:
+class LabelledResult:
     environment: Environment
-    result: Result
+    result: BenchResult
     # Tells it from the other series on the page.
     label: str
 
 
-class Results:
+class ResultSet:
     """Each list runs from oldest to newest."""
 
-    def __init__(self, paths: Sequence[documents.PathLike]) -> None:
-        kinds = Report, Evaluation, Profile, Verdict
-        files: list[Record] = [documents.read(path, *kinds, advice=_ADVICE) for path in paths]
+    def __init__(self, paths: Sequence[result_files.PathLike]) -> None:
+        kinds = BenchReport, Evaluation, Profile, Verdict
+        files: list[Record] = [result_files.read(path, *kinds, advice=_ADVICE) for path in paths]
         self.evaluations = [file for file in files if isinstance(file, Evaluation)]
-        dated = [file for file in files if isinstance(file, Report | Profile | Verdict)]
+        dated = [file for file in files if isinstance(file, BenchReport | Profile | Verdict)]
         dated.sort(key=lambda file: file.environment.time)
         self.environments = [file.environment for file in dated]
         self.profiles = [file for file in dated if isinstance(file, Profile)]
         self.verdicts = [file for file in dated if isinstance(file, Verdict)]
-        self.runs = _labelled([file for file in dated if isinstance(file, Report)])
+        self.runs = _labelled([file for file in dated if isinstance(file, BenchReport)])
 
     @property
-    def run_series(self) -> list[list[Run]]:
+    def run_series(self) -> list[list[LabelledResult]]:
         return _series((run.label, run) for run in self.runs)
 
     @property
@@ -61,13 +61,13 @@ class Results:
 
 
 def join_scores(
-    runs: Sequence[Run], evaluations: Sequence[Evaluation]
+    runs: Sequence[LabelledResult], evaluations: Sequence[Evaluation]
 ) -> tuple[ScoresByChart, list[str]]:
     """Each run's scores, by its index, and notes on those that could not be matched by id."""
-    by_data: dict[tuple[str, str], list[Scored]] = defaultdict(list)
+    by_data: dict[tuple[str, str], list[ModelScores]] = defaultdict(list)
     for evaluation in evaluations:
         by_data[evaluation.against, evaluation.data] += evaluation.results
-    bundles = [Identity.of(run.result) for run in runs]
+    bundles = [BundleIdentity.of(run.result) for run in runs]
     charts: ScoresByChart = defaultdict(dict)
     notes = []
     for (against, data), rows in by_data.items():
@@ -89,9 +89,9 @@ def _series(keyed: Iterable[tuple[object, Item]]) -> list[list[Item]]:
     return list(series.values())
 
 
-def _labelled(reports: list[Report]) -> list[Run]:
+def _labelled(reports: list[BenchReport]) -> list[LabelledResult]:
     """A label is the bundle's name, and whatever else differs among results of that name."""
-    rows: list[tuple[Environment, Result, tuple[str, ...]]] = []
+    rows: list[tuple[Environment, BenchResult, tuple[str, ...]]] = []
     for report in reports:
         machine, seen = report.environment, Counter[tuple[str, ...]]()
         for result in report.results:
@@ -110,5 +110,5 @@ def _labelled(reports: list[Report]) -> list[Run]:
     for machine, result, traits in rows:
         columns = zip(traits, *namesakes[result.bundle], strict=True)
         differing = [column[0] for column in columns if len(set(column)) > 1 and column[0]]
-        runs.append(Run(machine, result, ", ".join([result.bundle, *differing])))
+        runs.append(LabelledResult(machine, result, ", ".join([result.bundle, *differing])))
     return runs

@@ -7,7 +7,7 @@ from edgeyard.manifest import UNTRAINED
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
     text_columns: int = 1
@@ -38,7 +38,7 @@ def limit_row(limit: Limit) -> tuple[str, str, str, str]:
     )
 
 
-def tables(verdict: Verdict) -> list[Table]:
+def tables(verdict: Verdict) -> list[TextTable]:
     sides: list[tuple[str, ...]] = [
         (
             role,
@@ -61,9 +61,9 @@ def tables(verdict: Verdict) -> list[Table]:
         for old, new in ((pair.baseline, pair.candidate) for pair in verdict.grew)
     ]
     found = [
-        Table(("Side", "Bundle", "Runtime", "p10 ms", "Nodes", "MACs"), sides, 3),
-        Table(("Block that grew", "ms", "Nodes", "MACs"), grew),
-        Table(("Limit", "Allowed", "Found", "Result"), [*map(limit_row, verdict.limits)], 4),
+        TextTable(("Side", "Bundle", "Runtime", "p10 ms", "Nodes", "MACs"), sides, 3),
+        TextTable(("Block that grew", "ms", "Nodes", "MACs"), grew),
+        TextTable(("Limit", "Allowed", "Found", "Result"), [*map(limit_row, verdict.limits)], 4),
     ]
     return [table for table in found if table.rows]
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from edgeyard.benchmarks.accuracy import Scored
-from edgeyard.benchmarks.results import Result
+from edgeyard.benchmarks.results import BenchResult
+from edgeyard.benchmarks.scoring.evaluate import ModelScores
 from edgeyard.bundle import GRAPH, Bundle
 
 
 @dataclass(frozen=True)
-class Identity:
+class BundleIdentity:
     """What is known of a bundle that was timed."""
 
     name: str
@@ -22,23 +22,23 @@ class Identity:
     predates_ids: bool
 
     @classmethod
-    def of(cls, timed: Bundle | Result) -> "Identity":
-        if isinstance(timed, Result):
+    def of(cls, timed: Bundle | BenchResult) -> "BundleIdentity":
+        if isinstance(timed, BenchResult):
             facts = timed.graph_sha256, timed.target, timed.precision
             return cls(timed.bundle, timed.bundle_id, *facts, timed.bundle_id is None)
         manifest = timed.manifest
         facts = manifest.files[GRAPH], manifest.target, manifest.precision
         return cls(timed.name, manifest.id, *facts, manifest.format_version == 1)
 
-    def may_differ_from(self, other: "Identity") -> bool:
+    def may_differ_from(self, other: "BundleIdentity") -> bool:
         if self.bundle_id and other.bundle_id:
             return self.bundle_id != other.bundle_id
         return (self.name, self.target) != (other.name, other.target)
 
 
 def scores_of(
-    bundle: Identity, rows: Sequence[Scored], others: Iterable[Identity]
-) -> tuple[list[Scored], str | None]:
+    bundle: BundleIdentity, rows: Sequence[ModelScores], others: Iterable[BundleIdentity]
+) -> tuple[list[ModelScores], str | None]:
     """The rows that are this bundle's, and what a reader must know of that match.
 
     Version 1 gave only the graph's hash, which bundles with another task, fit or target share.

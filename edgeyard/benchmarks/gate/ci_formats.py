@@ -4,26 +4,26 @@ import re
 from collections.abc import Iterable
 from xml.etree import ElementTree
 
-from edgeyard.benchmarks.gate import wording
+from edgeyard.benchmarks.gate import verdict_text
 from edgeyard.benchmarks.gate.verdict import Verdict
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~#$@!]|:(?=\S)|(?<=www)\.")
 
 
 def markdown(verdict: Verdict) -> str:
-    parts = [f"### {_text(wording.headline(verdict))}"]
-    for table in wording.tables(verdict):
+    parts = [f"### {_text(verdict_text.headline(verdict))}"]
+    for table in verdict_text.tables(verdict):
         rule = "|---" * table.text_columns + "|--:" * (len(table.header) - table.text_columns) + "|"
         parts.append("\n".join([_row(table.header), rule, *map(_row, table.rows)]))
-    return "\n\n".join([*parts, *map(_text, wording.notes(verdict))]) + "\n"
+    return "\n\n".join([*parts, *map(_text, verdict_text.notes(verdict))]) + "\n"
 
 
 def junit(verdict: Verdict) -> str:
     """An inconclusive run is an error, so that no reader of the file takes it for a pass."""
     problem = {"regression": "failure", "inconclusive": "error"}.get(verdict.latency)
-    cases = [("latency", problem, wording.latency(verdict))]
+    cases = [("latency", problem, verdict_text.latency(verdict))]
     for limit in verdict.limits:
-        name, allowed, found, _ = wording.limit_row(limit)
+        name, allowed, found, _ = verdict_text.limit_row(limit)
         cases.append((name, None if limit.met else "failure", f"{allowed}; {found}"))
     problems = [problem for _, problem, _ in cases]
     counts = {f"{kind}s": str(problems.count(kind)) for kind in ("failure", "error")}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from edgeyard.benchmarks.results import Device
-from edgeyard.benchmarks.timing import Trial
+from edgeyard.benchmarks.timing.bundle_timer import BundleTimer
 from edgeyard.bundle import Bundle
 from edgeyard.errors import EdgeyardError, PrerequisiteError
 from edgeyard.runtimes.backend import DeviceFacts, Settings
@@ -37,7 +37,7 @@ Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Loaded:
+class RunSettings:
     runtime: str
     threads: int | None
     frame_size: Size | None
@@ -51,10 +51,10 @@ def device_name(device: Device | DeviceFacts | None) -> str | None:
     return ", ".join(filter(None, (device.name, dla, device.link_speed)))
 
 
-class Worker:
+class TimingProcess:
     """Starts at once. Leaving the `with` block ends it."""
 
-    loaded: Loaded
+    loaded: RunSettings
 
     def __init__(self, bundle: Bundle, settings: Settings, frame_size: Size | None) -> None:
         self._bundle, self._job = bundle.path, (bundle, settings, frame_size)
@@ -88,7 +88,7 @@ class Worker:
             raise answer
         return answer
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> "TimingProcess":
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
@@ -118,12 +118,12 @@ def _answer(
     logging.basicConfig(format="%(message)s")
     logging.getLogger("edgeyard").setLevel(level)
     with Runner(bundle, settings) as runner:
-        trial = Trial(runner, size, time.perf_counter)
+        trial = BundleTimer(runner, size, time.perf_counter)
         trial.run_once()
         backend, task = runner.backend, bundle.manifest.task
         size = (size or task.frame.size) if task else None
         device = device_name(backend.device_facts())
-        connection.send(Loaded(backend.description, backend.threads, size, device))
+        connection.send(RunSettings(backend.description, backend.threads, size, device))
         while True:
             until, frames = connection.recv() + time.perf_counter(), [trial.run_once()]
             while time.perf_counter() < until:

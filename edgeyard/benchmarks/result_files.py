@@ -17,7 +17,7 @@ from edgeyard.storage import PathLike
 Kind = TypeVar("Kind", bound=Record)
 
 
-class Document(Record):
+class ResultFile(Record):
     format: str
     # Version 1 named a bundle by its graph's hash alone, and has no `bundle_id`.
     format_version: int = 2

@@ -67,7 +67,7 @@ class Load:
     meter: Meter | None = None
 
     def measure(self, runner: Runner, inputs: Inputs) -> tuple[dict[str, Any], str | None]:
-        """The fields of a `Result`, and why there is no power among them."""
+        """The fields of a `BenchResult`, and why there is no power among them."""
         with ExitStack() as stack:
             try:
                 meter = self.meter or sensor_for(runner.backend.processor)

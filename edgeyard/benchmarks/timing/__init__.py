@@ -1,0 +1,1 @@
+"""Timing bundles: latency, throughput, load time and memory."""
