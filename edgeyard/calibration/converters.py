@@ -7,16 +7,17 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from edgeyard.calibration.half import fp32_nodes, to_half
+from edgeyard.calibration.float_sessions import Feeds
+from edgeyard.calibration.fp16 import fp32_nodes, to_fp16
 from edgeyard.calibration.int8 import Quantiser, int8_region
-from edgeyard.calibration.overflow import Peaks, measure_peaks, tame_masks
-from edgeyard.calibration.probing import Feeds
+from edgeyard.calibration.overflow import Peaks, clamp_masks, measure_peaks
 from edgeyard.calibration.rescaling import rescale
-from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, errors_of
+from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, rounding_errors
 from edgeyard.passes.core import cost
 from edgeyard.passes.core.manager import PassManager
-from edgeyard.passes.core.nodes import WEIGHTED, op_type, operand, private_producer
+from edgeyard.passes.core.nodes import op_type, operand, private_producer
 from edgeyard.runtimes.emulator import BFLOAT, FLOAT, HALF
+from edgeyard.runtimes.operators import WEIGHTED
 from edgeyard.runtimes.target import Target
 from edgeyard.tasks.metrics.agreement import Rules
 
@@ -36,7 +37,7 @@ class PrecisionConverter(ABC):
     precision: str
     floats: str
     # The approximations that the graph already holds.
-    forms: tuple[str, ...] = ()
+    approximations: tuple[str, ...] = ()
 
     def __init__(
         self, model: ir.Model, target: Target, feeds: Feeds, rules: Rules | None = None
@@ -47,7 +48,7 @@ class PrecisionConverter(ABC):
     def label(self) -> str:
         usual = self.precision != "int8" or self.floats == self.target.int8.floats[0]
         return ", ".join(
-            [self.precision if usual else f"{self.precision}+{self.floats}", *self.forms]
+            [self.precision if usual else f"{self.precision}+{self.floats}", *self.approximations]
         )
 
     @abstractmethod
@@ -79,7 +80,7 @@ class _ShortFloat(PrecisionConverter):
         nodes = [node for node in self.model.graph if node.outputs[0].dtype == FLOAT]
         steps: list[Step] = [("Cast", [], {"to": int(to)}) for to in (self.dtype, FLOAT)]
         roundings = [Rounding(node.outputs[0], steps) for node in nodes]
-        errors = errors_of(self.model, roundings, self.feeds, self.rules)
+        errors = rounding_errors(self.model, roundings, self.feeds, self.rules)
         starts = [i for i, node in enumerate(nodes) if i == 0 or op_type(node) in WEIGHTED]
         return [
             # With the layer that reads the last of them, which would round it again.
@@ -114,7 +115,7 @@ class Fp16Converter(_ShortFloat):
     def in_range(self) -> tuple[ir.Model, set[str]]:
         """The graph, still in FP32, and the nodes that must stay so."""
         model = self.model.clone()
-        tame_masks(model.graph)
+        clamp_masks(model.graph)
         peaks = measure_peaks(model, self.feeds)
         if "fp32" in self.target.precisions:
             return model, _endangered(model.graph, peaks)
@@ -123,7 +124,7 @@ class Fp16Converter(_ShortFloat):
 
     def convert(self, kept: Collection[str]) -> Converted:
         model, endangered = self.in_range
-        PassManager(model := model.clone()).apply(to_half(self.target, {*kept, *endangered}))
+        PassManager(model := model.clone()).apply(to_fp16(self.target, {*kept, *endangered}))
         in_fp32 = tuple(fp32_nodes(model.graph))
         return Converted(model, in_fp32, self._share(in_fp32))
 
@@ -137,41 +138,41 @@ class Int8Converter(PrecisionConverter):
         target: Target,
         feeds: Feeds,
         floats: str,
-        forms: tuple[str, ...],
+        approximations: tuple[str, ...],
     ) -> None:
         super().__init__(quantiser.model, target, feeds)
-        self._quantiser, self.floats, self.forms = quantiser, floats, forms
+        self.quantiser, self.floats, self.approximations = quantiser, floats, approximations
         if floats == "fp16":
-            tame_masks(self.model.graph)
+            clamp_masks(self.model.graph)
 
     @cached_property
-    def _peaks(self) -> Peaks:
+    def peaks(self) -> Peaks:
         return measure_peaks(self.model, self.feeds)
 
     def convert(self, kept: Collection[str]) -> Converted:
-        model, in_fp32 = self._quantiser.convert(kept), []
+        model, in_fp32 = self.quantiser.convert(kept), []
         if self.floats == "fp16":
             region, endangered = (
                 int8_region(model.graph),
-                _endangered(self.model.graph, self._peaks),
+                _endangered(self.model.graph, self.peaks),
             )
-            PassManager(model).apply(to_half(self.target, region | endangered))
+            PassManager(model).apply(to_fp16(self.target, region | endangered))
             in_fp32 = [name for name in fp32_nodes(model.graph) if name not in region]
-        return Converted(model, tuple(in_fp32), self._quantiser.share_in_int8(kept))
+        return Converted(model, tuple(in_fp32), self.quantiser.share_in_int8(kept))
 
     def sensitivities(self) -> list[LayerSensitivity]:
-        return self._quantiser.sensitivities
+        return self.quantiser.sensitivities
 
     def without_nodes(self, kept: Collection[str]) -> tuple[ir.Model, dict[str, float]]:
         """The graph with no Q/DQ nodes, and a scale for each tensor, as a DLA takes them."""
-        model = self._quantiser.convert(kept, nodes=False)
-        scales = {name: (peak or 1) / 127 for name, peak in self._peaks.values.items()}
-        scales |= {name: grid.scale for name, grid in self._quantiser.grids.items()}
+        model = self.quantiser.convert(kept, nodes=False)
+        scales = {name: (peak or 1) / 127 for name, peak in self.peaks.values.items()}
+        scales |= {name: grid.scale for name, grid in self.quantiser.params.items()}
         for node in model.graph:  # what a ReLU cuts off needs no room
             names = [value.name or "" for value in (*node.inputs, *node.outputs) if value]
             if op_type(node) == "Relu" and private_producer(operand(node, 0), *_BEFORE_RELU):
                 scales[names[0]] = scales[names[1]]
-        for layer in self._quantiser.layers:  # TensorRT leaves a layer with no range in float
+        for layer in self.quantiser.layers:  # TensorRT leaves a layer with no range in float
             if layer.name in kept:
                 scales.pop(layer.input.name or "", None)
         return model, scales

@@ -13,13 +13,14 @@ from scipy.optimize import Bounds, minimize
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from edgeyard.calibration.layers import Layer
+from edgeyard.calibration.layers import WeightedLayer
 from edgeyard.passes.core import nodes
 from edgeyard.passes.core.nodes import attribute, dims, op_type, operand, operands
+from edgeyard.runtimes.operators import POOLS, VIEWS
 
-_PER_ELEMENT = frozenset({"Identity", "LeakyRelu", "Relu"})
-_PER_PLANE = frozenset({"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize"})
-_VIEWS = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
+# A positive scale for each channel passes through these.
+_PER_ELEMENT = VIEWS | {"LeakyRelu", "Relu"}
+_PER_PLANE = POOLS | {"Resize"}
 # The label of channels whose scale cannot change.
 _FIXED = 0
 _SHARPNESS = 32
@@ -28,7 +29,7 @@ _SHARPNESS = 32
 class Channels:
     """Labels each channel of each tensor. Channels that must be scaled alike share a label."""
 
-    def __init__(self, graph: ir.Graph, layers: Sequence[Layer]) -> None:
+    def __init__(self, graph: ir.Graph, layers: Sequence[WeightedLayer]) -> None:
         self._layers = {layer.node: layer for layer in layers}
         self._labels: dict[ir.Value, np.ndarray] = {}
         self.axes: dict[ir.Value, int] = {}
@@ -77,7 +78,7 @@ class Channels:
         keeps_channels = before[: axis + 1] == shape[: axis + 1]
         if op in ("ReduceMean", "ReduceMax"):
             keeps_channels &= min(nodes.reduced_axes(node) or [0]) > axis
-        elif op not in _PER_ELEMENT | _VIEWS and not (op in _PER_PLANE and axis == 1):
+        elif op not in _PER_ELEMENT and not (op in _PER_PLANE and axis == 1):
             keeps_channels = False
         if keeps_channels:
             return [self._along(inputs[0], axis)]

@@ -9,18 +9,19 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from edgeyard.calibration.equalisation import Channels
-from edgeyard.calibration.layers import LAYER_KINDS, Layer, find_layers, new_constant
+from edgeyard.calibration.float_sessions import Feeds
+from edgeyard.calibration.gptq import Rounded, round_weights
+from edgeyard.calibration.layers import LAYER_KINDS, WeightedLayer, find_layers, new_constant
 from edgeyard.calibration.observers import measure_moments, observe_ranges
 from edgeyard.calibration.placement import between_quantisers, origins_of, quantised_reads
-from edgeyard.calibration.probing import Feeds
-from edgeyard.calibration.rounding import Rounded, round_weights
-from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, errors_of
+from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, rounding_errors
 from edgeyard.calibration.weight_pairs import partners
 from edgeyard.errors import InputError
 from edgeyard.passes.core import cost
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.core.nodes import dims, is_constant, module_of, op_type, operand, operands
 from edgeyard.passes.lower.channels_last import mix_channels_last, shift_before_reordering
+from edgeyard.runtimes.operators import DQ, QDQ, Q
 from edgeyard.runtimes.target import Int8Rules
 from edgeyard.tasks.metrics.agreement import Rules
 
@@ -37,7 +38,7 @@ class QuantParams:
 
     def steps(self) -> list[Step]:
         constants = [np.array(self.scale, np.float32), np.array(self.zero, self.dtype)]
-        return [("QuantizeLinear", constants, {}), ("DequantizeLinear", constants, {})]
+        return [(Q, constants, {}), (DQ, constants, {})]
 
 
 class Quantiser:
@@ -69,13 +70,13 @@ class Quantiser:
             ranges[value] = observer.ranges(levels, gains.get(value, 1)) * bool(observer.peak.any())
         divisors = channels.equalise(ranges)
         RemoveUnusedNodesPass()(self.model)
-        self.grids: dict[str, QuantParams] = {}
+        self.params: dict[str, QuantParams] = {}
         for value, (dtype, zero, levels) in forms.items():
             span = float(np.max(ranges[value] / divisors.get(value, 1))) or 1
-            self.grids[value.name or ""] = QuantParams(span / levels, dtype, zero)
+            self.params[value.name or ""] = QuantParams(span / levels, dtype, zero)
         for layer in layers:
             for origin in origins_of(layer.input):
-                self.grids[origin.name or ""] = self.grids[layer.input.name or ""]
+                self.params[origin.name or ""] = self.params[layer.input.name or ""]
         moments = measure_moments(self.model, layers, feeds, observer.samples)
         self.weights: dict[str, Rounded] = {}
         for layer in layers:
@@ -89,14 +90,14 @@ class Quantiser:
     def sensitivities(self) -> list[LayerSensitivity]:
         """What each layer's own rounding does to the outputs."""
         reads = quantised_reads(self.layers, self._rules)
-        roundings = [Rounding(value, self.grids[value.name or ""].steps()) for value in reads]
-        measured = errors_of(self.model, roundings, self._feeds, self._output_rules)
+        roundings = [Rounding(value, self.params[value.name or ""].steps()) for value in reads]
+        measured = rounding_errors(self.model, roundings, self._feeds, self._output_rules)
         errors = dict(zip(reads, measured, strict=True))
         sensitivities = []
         for layer in self.layers:
             activations = sum(errors[v] for v in quantised_reads([layer], self._rules))
             # The weights' noise takes the same way out, so the two only differ in size.
-            step = self.grids[layer.input.name or ""].scale
+            step = self.params[layer.input.name or ""].scale
             unit = float(np.square(layer.matrix()).sum()) * step**2 / 12
             weights = errors[layer.input] * self.weights[layer.name].noise / (unit or 1)
             sensitivities.append(
@@ -114,7 +115,7 @@ class Quantiser:
         model = self.model.clone()
         layers = [layer for layer in find_layers(model.graph) if layer.name not in kept]
         for value, readers in quantised_reads(layers, self._rules).items() if nodes else ():
-            _quantise(model.graph, value, readers, self.grids[value.name or ""])
+            _quantise(model.graph, value, readers, self.params[value.name or ""])
         for layer in layers:
             self._round(layer, nodes)
         for layer in find_layers(model.graph) if self._rules.quantised_results else ():
@@ -123,7 +124,7 @@ class Quantiser:
         RemoveUnusedNodesPass()(model)
         return model
 
-    def _round(self, layer: Layer, as_node: bool) -> None:
+    def _round(self, layer: WeightedLayer, as_node: bool) -> None:
         rounded, node = self.weights[layer.name], layer.node
         if layer.takes_bias:
             layer.set_constant(2, layer.bias() + rounded.shift)
@@ -137,22 +138,22 @@ class Quantiser:
         axis = {"axis": layer.output_axis}
         assert node.graph is not None
         node.graph.insert_before(
-            node, ir.node("DequantizeLinear", inputs, axis, outputs=[weight], name=weight.name)
+            node, ir.node(DQ, inputs, axis, outputs=[weight], name=weight.name)
         )
         node.replace_input_with(1, weight)
 
 
 def _quantise(
-    graph: ir.Graph, value: ir.Value, readers: Collection[ir.Node], grid: QuantParams
+    graph: ir.Graph, value: ir.Value, readers: Collection[ir.Node], params: QuantParams
 ) -> None:
     first = next(node for node in graph if node in readers)
     uses = [use for use in value.uses() if use.node in readers]
     name = f"{module_of(first)}/{(value.name or '').replace('/', '.')}".lstrip("/")
-    scale = new_constant(first, "scale", np.array(grid.scale, np.float32))
-    zero = new_constant(first, "zero", np.array(grid.zero, grid.dtype))
+    scale = new_constant(first, "scale", np.array(params.scale, np.float32))
+    zero = new_constant(first, "zero", np.array(params.zero, params.dtype))
     whole = ir.val(f"{name}.q", zero.dtype, value.shape)
     back = ir.val(f"{name}.dq", value.dtype, value.shape)
-    steps = (("QuantizeLinear", value, whole), ("DequantizeLinear", whole, back))
+    steps = ((Q, value, whole), (DQ, whole, back))
     graph.insert_before(
         first, [ir.node(op, [x, scale, zero], outputs=[y], name=y.name) for op, x, y in steps]
     )
@@ -176,6 +177,6 @@ def int8_region(graph: ir.Graph) -> set[str]:
     for node in graph:
         varying = (x.producer() for x in operands(node) if not is_constant(x))
         fed = op_type(node) in _FUSED and all(producer in region for producer in varying)
-        if fed or op_type(node) in ("QuantizeLinear", "DequantizeLinear"):
+        if fed or op_type(node) in QDQ:
             region.add(node)
     return {node.name or "" for node in region if node}

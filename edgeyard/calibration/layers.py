@@ -13,7 +13,7 @@ LAYER_KINDS = ("Conv", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
-class Layer:
+class WeightedLayer:
     """A Conv, a Gemm, or a MatMul by a constant."""
 
     node: ir.Node
@@ -92,8 +92,8 @@ class Layer:
         return picked.reshape(self.groups, -1, len(places))
 
 
-def find_layers(graph: ir.Graph) -> list[Layer]:
-    return [Layer(node) for node in graph if _is_layer(node)]
+def find_layers(graph: ir.Graph) -> list[WeightedLayer]:
+    return [WeightedLayer(node) for node in graph if _is_layer(node)]
 
 
 def _is_layer(node: ir.Node) -> bool:

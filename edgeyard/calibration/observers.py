@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeyard.bundle import Tensors
-from edgeyard.calibration.layers import Layer
-from edgeyard.calibration.probing import Feeds, exposing
+from edgeyard.calibration.float_sessions import Feeds, session_with_outputs
+from edgeyard.calibration.layers import WeightedLayer
 from edgeyard.errors import InputError
 
 # A layer's inputs are correlated in blocks of at most this many, and all blocks share this memory.
@@ -109,7 +109,7 @@ def observe_ranges(
 
 
 def measure_moments(
-    model: ir.Model, layers: Sequence[Layer], feeds: Feeds, samples: int
+    model: ir.Model, layers: Sequence[WeightedLayer], feeds: Feeds, samples: int
 ) -> dict[str, Moments]:
     shapes = {layer.name: layer.matrix().shape for layer in layers}
     inputs = sum(groups * size for groups, _, size in shapes.values())
@@ -127,4 +127,4 @@ def measure_moments(
 
 
 def _tensors(model: ir.Model, names: Iterable[str], feeds: Feeds) -> Iterator[Tensors]:
-    return map(exposing(model, names).infer, feeds())
+    return map(session_with_outputs(model, names).infer, feeds())

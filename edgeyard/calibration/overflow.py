@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.calibration.half import LARGEST_HALF
-from edgeyard.calibration.probing import Feeds, float_session
+from edgeyard.calibration.float_sessions import Feeds, float_session
+from edgeyard.calibration.fp16 import LARGEST_HALF
 from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.nodes import constant, dims, op_type, operand, operands
@@ -48,7 +48,7 @@ class Peaks:
         return max(self.within(node), *map(self.of, read), 0) > SAFE
 
 
-def tame_masks(graph: ir.Graph) -> None:
+def clamp_masks(graph: ir.Graph) -> None:
     """Bring the huge negative constants that mask a softmax into FP16's range."""
     queue = [operand(node, 0).producer() for node in graph if op_type(node) == "Softmax"]
     for node in queue:

@@ -4,19 +4,21 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from edgeyard.calibration.layers import LAYER_KINDS, Layer
+from edgeyard.calibration.layers import LAYER_KINDS, WeightedLayer
 from edgeyard.passes.core.nodes import is_constant, op_type, operand, operands, private_producer
+from edgeyard.runtimes.operators import DATA_MOVEMENT, DQ, Q
 from edgeyard.runtimes.target import Int8Rules
 
 # A runtime does these inside the layer that comes before.
 _FUSED = frozenset({"Clip", "Relu"})
 # These only pick or move values, so they can work on bytes.
 _MOVES = ("Concat", "Gather", "MaxPool", "Reshape", "Transpose")
-_PASSED = _FUSED | {*_MOVES, "Slice", "Squeeze", "Unsqueeze"} - {"Concat"}
+# onnxruntime moves or removes Q/DQ nodes across these.
+_PASSED = _FUSED | {"MaxPool"} | DATA_MOVEMENT - {"Flatten", "Identity", "Split"}
 Reads = dict[ir.Value, set[ir.Node]]
 
 
-def quantised_reads(layers: Collection[Layer], rules: Int8Rules) -> Reads:
+def quantised_reads(layers: Collection[WeightedLayer], rules: Int8Rules) -> Reads:
     """Each quantised tensor, with the nodes that read it so. Others read it as it was."""
     int8 = {layer.node for layer in layers}
     reads: Reads = {}
@@ -54,7 +56,7 @@ def between_quantisers(layer: ir.Node) -> bool:
         before = operand(before, 0).producer()
     for node in after:
         after += node.outputs[0].consumers() if op_type(node) in _PASSED else ()
-    return op_type(before) == "DequantizeLinear" and "QuantizeLinear" in map(op_type, after)
+    return op_type(before) == DQ and Q in map(op_type, after)
 
 
 def _after_activation(node: ir.Node) -> ir.Value:

@@ -5,21 +5,18 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.calibration.half import LARGEST_HALF
+from edgeyard.calibration.fp16 import LARGEST_HALF
 from edgeyard.calibration.layers import new_constant
 from edgeyard.calibration.overflow import SAFE, SMALLEST_NORMAL, Peaks
 from edgeyard.errors import VerificationError
 from edgeyard.passes.core import nodes
 from edgeyard.passes.core.nodes import constant, is_float, op_type, operand
+from edgeyard.runtimes.operators import DATA_MOVEMENT, POOLS, PRODUCTS, REDUCTIONS
 
 # Their result scales as all their inputs do, or as their first input does.
 _LIKE_ALL = frozenset({"Add", "Concat", "Max", "Min", "Sub", "Sum", "Where"})
-_LIKE_FIRST = frozenset(
-    {"AveragePool", "Flatten", "Gather", "GlobalAveragePool", "GlobalMaxPool", "Identity"}
-    | {"LeakyRelu", "MaxPool", "Neg", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu"}
-    | {"Reshape", "Resize", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
-)
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Mul"})
+_LIKE_FIRST = DATA_MOVEMENT | POOLS | REDUCTIONS | {"LeakyRelu", "Neg", "Relu", "Resize"}
+_PRODUCTS = PRODUCTS | {"Mul"}
 # These give the right answer for infinity too.
 _SATURATING = frozenset({"Clip", "Erf", "Sigmoid", "Tanh"})
 _LARGEST_STEP = 14

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.calibration.probing import Feeds, float_session
+from edgeyard.calibration.float_sessions import Feeds, float_session
 from edgeyard.passes.core import cost
 from edgeyard.tasks.metrics.agreement import Rules
 from edgeyard.tasks.metrics.tensors import TensorScorer
@@ -36,7 +36,7 @@ class LayerSensitivity:
     macs: int
 
 
-def errors_of(
+def rounding_errors(
     model: ir.Model, roundings: Sequence[Rounding], feeds: Feeds, rules: Rules | None = None
 ) -> list[float]:
     """The squared relative error from each. One graph holds them all, behind switches."""
@@ -91,7 +91,7 @@ def _switch(graph: ir.Graph, value: ir.Value, steps: Sequence[Step], switch: ir.
 _UNCHANGED: Sequence[Step] = [("Identity", [], {})]
 
 
-def by_worth(sensitivities: Collection[LayerSensitivity]) -> list[LayerSensitivity]:
+def rank_by_benefit(sensitivities: Collection[LayerSensitivity]) -> list[LayerSensitivity]:
     """First those that save the most error for the work that they move out of low precision."""
     overhead = sum(sensitivity.macs for sensitivity in sensitivities) / len(sensitivities) / 20 + 1
     return sorted(

@@ -8,8 +8,9 @@ neighbours, so this costs far less accuracy than 7-bit weights do.
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.calibration.layers import LAYER_KINDS, Layer
+from edgeyard.calibration.layers import LAYER_KINDS, WeightedLayer
 from edgeyard.passes.core.nodes import constant, op_type, operand, optional
+from edgeyard.runtimes.operators import QDQ
 from edgeyard.runtimes.saturation import CANNOT_SATURATE, is_quantised_op
 
 LARGEST_PAIR = 128
@@ -45,7 +46,7 @@ def saturation_facts(graph: ir.Graph) -> dict[str, str]:
 
 
 def _is_safe(node: ir.Node) -> bool:
-    if op_type(node) not in ("QuantizeLinear", "DequantizeLinear"):
+    if op_type(node) not in QDQ:
         return False
     weight, zero = constant(operand(node, 0)), constant(optional(node, 2))
     if weight is None:
@@ -53,12 +54,12 @@ def _is_safe(node: ir.Node) -> bool:
     if weight.dtype != np.int8 or zero is None or zero.any():
         return False
     return all(
-        op_type(reader) in LAYER_KINDS and index == 1 and _pairs_fit(Layer(reader), weight)
+        op_type(reader) in LAYER_KINDS and index == 1 and _pairs_fit(WeightedLayer(reader), weight)
         for reader, index in node.outputs[0].uses()
     )
 
 
-def _pairs_fit(layer: Layer, weight: np.ndarray) -> bool:
+def _pairs_fit(layer: WeightedLayer, weight: np.ndarray) -> bool:
     if not layer.is_conv and weight.ndim != 2:
         return False
     rows = np.moveaxis(weight, layer.output_axis, 0).astype(np.int16)

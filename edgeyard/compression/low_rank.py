@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.calibration.layers import Layer, find_layers
+from edgeyard.calibration.float_sessions import Feeds, session_with_outputs
+from edgeyard.calibration.layers import WeightedLayer, find_layers
 from edgeyard.calibration.observers import PLACES, Moments
-from edgeyard.calibration.probing import Feeds, exposing
 from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 
@@ -24,7 +24,9 @@ def factor(model: ir.Model, feeds: Feeds, samples: int) -> int:
         return 0
     watched = {layer: _narrow_side(layer) for layer in layers}
     moments = {layer: Moments(nodes.dims(side)[1] or 0) for layer, side in watched.items()}
-    session = exposing(model, dict.fromkeys(side.name or "" for side in watched.values()))
+    session = session_with_outputs(
+        model, dict.fromkeys(side.name or "" for side in watched.values())
+    )
     random = np.random.RandomState(0)
     for tensors in map(session.infer, feeds()):
         for layer, side in watched.items():
@@ -40,19 +42,19 @@ def factor(model: ir.Model, feeds: Feeds, samples: int) -> int:
     return edit.rewrites
 
 
-def _is_large_pointwise(layer: Layer) -> bool:
+def _is_large_pointwise(layer: WeightedLayer) -> bool:
     pointwise = layer.is_conv and layer.groups == 1 and nodes.kernel_size(layer.node) == (1, 1)
     plain = pointwise and nodes.window(layer.node, (1, 1)) == ([1, 1], [1, 1], [0] * 4)
     return plain and SMALLEST_SIDE <= min(layer.matrix().shape[1:]) <= LARGEST_SIDE
 
 
-def _narrow_side(layer: Layer) -> ir.Value:
+def _narrow_side(layer: WeightedLayer) -> ir.Value:
     _, outputs, inputs = layer.matrix().shape
     return layer.input if inputs < outputs else layer.node.outputs[0]
 
 
 def _directions(
-    layer: Layer, moments: Moments, of_input: bool
+    layer: WeightedLayer, moments: Moments, of_input: bool
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The outputs' main directions as orthonormal columns, and their mean before the bias."""
     weight, mean = layer.matrix()[0], moments.sums[0] / moments.count
@@ -71,7 +73,7 @@ def _directions(
     return axes[:, : -rank - 1 : -1], mean - layer.bias()
 
 
-def _replace(edit: Editor, layer: Layer, directions: np.ndarray, mean: np.ndarray) -> None:
+def _replace(edit: Editor, layer: WeightedLayer, directions: np.ndarray, mean: np.ndarray) -> None:
     edit.anchor, inward = layer.node, directions.T.astype(np.float32) @ layer.matrix()[0]
     centring = -directions.T @ mean
     thin = edit("Conv", layer.input, inward[..., None, None], centring, kernel_shape=[1, 1])

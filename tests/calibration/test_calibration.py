@@ -7,16 +7,16 @@ import onnx_ir as ir
 import pytest
 from PIL import Image
 
+from edgeyard.calibration.float_sessions import float_session
+from edgeyard.calibration.gptq import round_weights
 from edgeyard.calibration.int8 import Quantiser
 from edgeyard.calibration.layers import find_layers
 from edgeyard.calibration.observers import Moments
 from edgeyard.calibration.overflow import SAFE, measure_peaks
-from edgeyard.calibration.probing import float_session
 from edgeyard.calibration.rescaling import rescale
-from edgeyard.calibration.rounding import round_weights
-from edgeyard.compression.cascades import cascades
-from edgeyard.compression.coarse_offsets import coarse_offsets
+from edgeyard.compression.cascaded_upsampling import cascade_upsampling
 from edgeyard.compression.low_rank import factor
+from edgeyard.compression.rounded_offsets import round_offsets
 from edgeyard.data.options import DataOptions
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.passes.core import cost
@@ -167,7 +167,7 @@ def test_coarse_offsets_are_exact_for_offsets_on_their_grid(steps, stride):
     model = prepared(g, g.DeformConv(x, g.normal(5, 3, 3, 3), offsets, g.normal(5), **window))
     on_grid = np.rint(g.feeds[offsets] * 4 * steps) / steps  # many leave the map
     expected = output(model, g.feeds | {offsets: on_grid})
-    assert PassManager(model).apply(coarse_offsets(steps)) == 1
+    assert PassManager(model).apply(round_offsets(steps)) == 1
     assert (
         relative_error(output(model, g.feeds | {offsets: on_grid + 0.4 / steps}), expected) < 1e-5
     )
@@ -219,7 +219,7 @@ def test_a_cascade_enlarges_one_map_to_the_full_size_and_stays_close():
         y = g.Add(y, g.enlarge(small, factor_, "linear"))
     model = prepared(g, y)
     expected = output(model, g.feeds)
-    assert PassManager(model).apply(cascades) == 1
+    assert PassManager(model).apply(cascade_upsampling) == 1
     sizes = [node.outputs[0].shape[2] for node in model.graph if node.op_type == "Resize"]
     assert sizes == [8, 16, 32]
     assert 1e-3 < relative_error(output(model, g.feeds), expected) < 0.15  # on white noise

@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeyard.bundle import Tensors
-from edgeyard.calibration.probing import exposing
+from edgeyard.calibration.float_sessions import session_with_outputs
 from edgeyard.errors import EdgeyardError
-from edgeyard.passes.core.nodes import WEIGHTED, op_type
+from edgeyard.passes.core.nodes import op_type
+from edgeyard.runtimes.operators import WEIGHTED
 from edgeyard.tasks.base import FrameTask, Inputs
 from edgeyard.tasks.metrics.agreement import Rules, select
 from edgeyard.verification import pictures
@@ -128,7 +129,7 @@ def _is_faint(model: ir.Model, feeds: Inputs) -> bool:
     if any("Normalization" in op_type(reader) for reader in result.consumers()):
         result = result.consumers()[0].outputs[0]
     with suppress(EdgeyardError):
-        (y,) = exposing(model, [result.name or ""]).infer(feeds).values()
+        (y,) = session_with_outputs(model, [result.name or ""]).infer(feeds).values()
         inner = y[(slice(None), slice(None), *[slice(1, -1)] * (y.ndim - 2))]  # without padding
         return bool(inner.size) and inner.std(tuple(range(2, y.ndim))).mean() < _FAINT
     return False

@@ -52,7 +52,7 @@ class Candidate:
             "precision": converter.precision,
             "floats": converter.floats,
             "fp32_nodes": reduced.fp32_nodes,
-            "approximations": converter.forms,
+            "approximations": converter.approximations,
             "kept_layers": self.kept,
             "layers": tuple(cost.layers(reduced.model.graph)),
             "files": files,

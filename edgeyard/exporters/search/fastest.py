@@ -9,7 +9,7 @@ import numpy as np
 
 from edgeyard.bundle import Bundle, Tensors
 from edgeyard.calibration.converters import PrecisionConverter
-from edgeyard.calibration.sensitivity import by_worth
+from edgeyard.calibration.sensitivity import rank_by_benefit
 from edgeyard.errors import CompileError, VerificationError
 from edgeyard.exporters.search.candidates import Candidate, time_in_turns
 from edgeyard.manifest import Accuracy, Attempt, Check
@@ -101,7 +101,7 @@ class Search:
         kept: list[str] = []
         if self.float_share and converter.precision == "int8":
             left = self.float_share * cost.measure(converter.model.graph).macs
-            for sensitivity in by_worth(converter.sensitivities()):
+            for sensitivity in rank_by_benefit(converter.sensitivities()):
                 if sensitivity.macs <= left:
                     kept, left = [*kept, *sensitivity.names], left - sensitivity.macs
         try:
@@ -185,7 +185,7 @@ class Search:
         """With ever more of its sensitive layers in a higher precision."""
         if not (sensitivities := first.converter.sensitivities()):
             return
-        ranked = by_worth(sensitivities)
+        ranked = rank_by_benefit(sensitivities)
         left = np.cumsum([each.error for each in reversed(ranked)])[::-1]
         counts = {int((left > share * left[0]).sum()) for share in _LEFT_OF_THE_ERROR}
         for count in sorted(counts - {0, len(ranked)}):

@@ -18,10 +18,10 @@ from edgeyard.calibration.converters import (
     Int8Converter,
     PrecisionConverter,
 )
+from edgeyard.calibration.float_sessions import float_session
 from edgeyard.calibration.int8 import Quantiser
 from edgeyard.calibration.layers import find_layers
-from edgeyard.calibration.probing import float_session
-from edgeyard.compression.approximations import Form, approximations_of
+from edgeyard.compression.approximations import Approximation, approximations_of
 from edgeyard.data import frames
 from edgeyard.data.synthetic import is_synthetic
 from edgeyard.errors import (
@@ -171,7 +171,7 @@ class _Run:
         feeds = partial(self._feeds, self._calibration)
         floats = target.int8.floats if automatic else target.int8.floats[:1]
         floats = tuple(kind for kind in floats if kind != "bf16" or has_bf16())
-        forms: list[Form] = [(self._model, ())]
+        forms: list[Approximation] = [(self._model, ())]
         # Only a measured gain and a measured cost can justify these.
         if automatic and target.on_host and self._measured:
             log.info("Looking for leaner forms")
@@ -200,7 +200,7 @@ class _Run:
         self.search.record(candidate, problem or "holds", accuracy, ", quick resizing")
         if problem:
             return verdict
-        forms = (*candidate.converter.forms, "quick resizing")
+        forms = (*candidate.converter.approximations, "quick resizing")
         manifest = candidate.bundle.manifest.model_copy(
             update={"task": quick.spec, "approximations": forms}
         )

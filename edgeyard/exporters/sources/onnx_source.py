@@ -16,7 +16,7 @@ from edgeyard.exporters.sources.source import Request, Source, blank
 from edgeyard.manifest import Origin, TensorSpec
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.core.nodes import dims, is_constant, op_type, static_dims
-from edgeyard.passes.fold.folding import editable, with_open_sizes
+from edgeyard.passes.fold.folding import editable, with_dynamic_dims
 from edgeyard.passes.lower.fp16_source import computes_in_fp16, widen_to_fp32
 from edgeyard.passes.lower.qdq import has_int8_activations, lower_qdq
 from edgeyard.passes.lower.qdq_form import (
@@ -24,7 +24,7 @@ from edgeyard.passes.lower.qdq_form import (
     Q,
     is_quantised,
     qdq_form,
-    unround_joined_outputs,
+    remove_qdq_after_concat,
 )
 from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.runtimes.target import Int8Rules
@@ -43,7 +43,7 @@ def onnx_source(path: Path, request: Request) -> Source:
             f"{path} cannot be read as ONNX ({first_line(error)}). Export it again."
         ) from error
     request.adjust(None)  # refuses the options for frames
-    opened = with_open_sizes(proto)
+    opened = with_dynamic_dims(proto)
     # onnxruntime would take a size of 0 at its word.
     runnable = path if opened is proto else opened.SerializeToString()
     model = editable(opened)
@@ -69,7 +69,7 @@ def onnx_source(path: Path, request: Request) -> Source:
     if is_quantised(model.graph):
         PassManager(model).apply(qdq_form)
         if request.task == "detection":
-            unround_joined_outputs(model.graph)
+            remove_qdq_after_concat(model.graph)
         # On a CPU without VNNI the file's own integer operators saturate, and these cannot.
         exact = model.clone()
         source = replace(source, evaluate=_evaluator(lambda: _serialised(exact)))

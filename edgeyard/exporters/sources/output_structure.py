@@ -13,7 +13,7 @@ from edgeyard.passes.core.nodes import (
     operands,
     optional,
 )
-from edgeyard.passes.lower.qdq_form import DQ, Q
+from edgeyard.runtimes.operators import DQ, Q
 
 _VIEWS = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze", Q, DQ})
 _PICKS = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "Split", "Transpose"})

@@ -15,6 +15,7 @@ from edgeyard.passes.core.nodes import (
     operand,
     operands,
 )
+from edgeyard.runtimes.operators import GATHERS, QDQ, VIEWS
 
 # A CPU core does about this many MACs in the time that it moves a float.
 MACS_PER_ELEMENT = 16
@@ -27,8 +28,8 @@ SHUFFLE = 5
 CHANNEL_BLOCK = 8
 # Work that depends only on slow-changing inputs is shared by many frames.
 STATIC_SHARE = 1e-3
-_VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
-_PICKS = frozenset({"Gather", "GatherElements", "GatherND", "Slice"})
+# These read only the elements that they write.
+_PICKS = GATHERS | {"Slice"}
 
 
 def _sizes(value: ir.Value) -> list[int]:
@@ -73,7 +74,7 @@ def _whole_blocks(channels: int) -> int:
 
 def cost(node: ir.Node) -> float:
     """An estimate in MACs, for choosing between equal graphs. It is never shown as a time."""
-    if op_type(node) in _VIEWS:
+    if op_type(node) in VIEWS:
         return 1
     written = sum(elements(value) for value in node.outputs)
     read = written if op_type(node) in _PICKS else sum(elements(value) for value in operands(node))
@@ -98,7 +99,7 @@ def layers(graph: ir.Graph) -> list[Layer]:
     counted: set[ir.Value] = set()
 
     def parameters(node: ir.Node) -> int:
-        if op_type(node) in ("QuantizeLinear", "DequantizeLinear"):
+        if op_type(node) in QDQ:
             return 0
         weights = {value for value in operands(node) if _is_weight(value)} - counted
         counted.update(weights)
@@ -118,6 +119,6 @@ def layers(graph: ir.Graph) -> list[Layer]:
 
 def _is_weight(value: ir.Value) -> bool:
     node = value.producer()
-    if node is not None and op_type(node) in ("QuantizeLinear", "DequantizeLinear"):
+    if node is not None and op_type(node) in QDQ:
         return is_constant(operand(node, 0)) or _is_weight(operand(node, 0))
     return is_constant(value) and is_float(value)

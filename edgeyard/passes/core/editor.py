@@ -11,7 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from edgeyard.passes.core import cost
-from edgeyard.passes.core.nodes import WEIGHTED, is_float, mark_static, module_of, op_type, operands
+from edgeyard.passes.core.nodes import is_float, mark_static, module_of, op_type, operands
+from edgeyard.runtimes.operators import WEIGHTED
 
 # Shape inference reads shapes and axes, never weights.
 _LARGEST_SHAPE_CONSTANT = 64

@@ -1,4 +1,4 @@
-"""What a pass is, and running a row of them."""
+"""Defining passes, and running them through onnx_ir's pass manager with a record of each."""
 
 from collections import deque
 from collections.abc import Callable, Collection
@@ -18,32 +18,34 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Changes:
+    """How many rewrites a pass made, and why it left each near miss alone."""
+
     rewrites: int
     refusals: dict[ir.Node, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Rewrites a model in place, and leaves the numbers that it computes unchanged."""
+    """A function that rewrites a model in place, with the name that export's table shows."""
 
     name: str
-    run: Callable[[ir.Model], Outcome]
+    run: Callable[[ir.Model], Changes]
 
 
 Rule = Callable[[Editor, ir.Node], object]
 
 
-def node_pass(name: str, kinds: Collection[str]) -> Callable[[Rule], Pass]:
-    """Make a pass of a rule that is offered each node of these kinds, its own new ones too."""
+def node_pass(name: str, op_types: Collection[str]) -> Callable[[Rule], Pass]:
+    """Make a pass that calls a rule on each node of these types, including those that it adds."""
 
     def decorate(rule: Rule) -> Pass:
-        def run(model: ir.Model) -> Outcome:
+        def run(model: ir.Model) -> Changes:
             edit, refusals = Editor(model), {}
             queue = deque(model.graph)
             while queue:
                 node = queue.popleft()
-                if node.graph is None or op_type(node) not in kinds:
+                if node.graph is None or op_type(node) not in op_types:
                     continue
                 edit.anchor, edit.inserted = node, []
                 try:
@@ -53,7 +55,7 @@ def node_pass(name: str, kinds: Collection[str]) -> Callable[[Rule], Pass]:
                 edit.discard()
                 queue.extendleft(reversed(edit.inserted))
             edit.finish()
-            return Outcome(edit.rewrites, refusals)
+            return Changes(edit.rewrites, refusals)
 
         return Pass(name, run)
 
@@ -61,7 +63,11 @@ def node_pass(name: str, kinds: Collection[str]) -> Callable[[Rule], Pass]:
 
 
 class PassManager:
-    """Applies passes to one model, and keeps what each did."""
+    """Applies passes to one model, and records each one's near misses and change in size.
+
+    `after_change` is called with the name of each pass that changed the graph. Export uses it to
+    find the pass at which a wrong graph first diverged.
+    """
 
     def __init__(self, model: ir.Model, after_change: Callable[[str], None] | None = None) -> None:
         self.model = model
@@ -70,34 +76,75 @@ class PassManager:
         self._refusals: dict[str, dict[ir.Node, str]] = {}
         self._size = cost.measure(model.graph)
 
-    def apply(self, step: Pass) -> int:
+    def apply(self, *passes: Pass, rounds: int = 1) -> int:
+        """Run the passes in order, until the graph stops changing or for this many rounds.
+
+        Returns the number of rewrites.
+        """
+        start = len(self.records)
         try:
-            outcome = step.run(self.model)
-        except EdgeyardError:
-            raise
-        except Exception as error:
-            earlier = format_list(dict.fromkeys(record.name for record in self.records), 20)
-            raise CompileError(
-                f"The pass '{step.name}' failed: {first_line(error)} (passes before it: "
-                f"{earlier}). "
-                "Please report this, with the model if you can."
-            ) from error
-        self._refusals[step.name] = outcome.refusals
-        if outcome.rewrites:
-            before, self._size = self._size, cost.measure(self.model.graph)
-            self.records.append(
-                PassRecord(
-                    name=step.name, rewrites=outcome.rewrites, before=before, after=self._size
-                )
+            ir.passes.PassManager([_RecordedPass(self, step) for step in passes], rounds)(
+                self.model
             )
-            if self._after_change:
-                self._after_change(step.name)
-        return outcome.rewrites
+        except ir.passes.PassError as wrapper:
+            # onnx_ir wraps an error once for the round and once for the pass.
+            error: BaseException = wrapper
+            while isinstance(error, ir.passes.PassError) and error.__cause__:
+                error = error.__cause__
+            raise error from error.__cause__
+        return sum(record.rewrites for record in self.records[start:])
 
     def near_misses(self) -> list[NearMiss]:
+        """The rewrites that nearly applied, on nodes that are still in the graph."""
         return [
             NearMiss(pass_name=name, module=module_of(node) or node.name or "", reason=reason)
             for name, refusals in self._refusals.items()
             for node, reason in refusals.items()
             if node.graph is not None
         ]
+
+    def _record(self, name: str, changes: Changes) -> None:
+        self._refusals[name] = changes.refusals
+        if changes.rewrites:
+            before, self._size = self._size, cost.measure(self.model.graph)
+            self.records.append(
+                PassRecord(name=name, rewrites=changes.rewrites, before=before, after=self._size)
+            )
+            if self._after_change:
+                self._after_change(name)
+
+
+class _RecordedPass(ir.passes.InPlacePass):
+    """A `Pass` as onnx_ir runs it. It must keep the names of the graph's outputs."""
+
+    def __init__(self, manager: PassManager, step: Pass) -> None:
+        self._manager, self._step, self._records_seen = manager, step, -1
+
+    def requires(self, model: ir.Model) -> None:
+        self._outputs = {value.name for value in model.graph.outputs}
+
+    def __call__(self, model: ir.Model | ir.passes.PassResult, /) -> ir.passes.PassResult:
+        records = self._manager.records
+        if self._records_seen == len(records):  # no other pass has changed the graph since
+            return ir.passes.PassResult(self._manager.model, modified=False)
+        try:
+            result = super().__call__(model)
+        except EdgeyardError:
+            raise
+        except Exception as error:
+            earlier = format_list(dict.fromkeys(record.name for record in records), 20)
+            raise CompileError(
+                f"The pass '{self._step.name}' failed: {first_line(error)} (passes before it: "
+                f"{earlier}). Please report this, with the model if you can."
+            ) from error
+        self._manager._record(self._step.name, self._changes)
+        self._records_seen = len(records)
+        return result
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        self._changes = self._step.run(model)
+        return ir.passes.PassResult(model, modified=self._changes.rewrites > 0)
+
+    def ensures(self, model: ir.Model) -> None:
+        if lost := self._outputs - {value.name for value in model.graph.outputs}:
+            raise ir.passes.PostconditionError(f"it lost the output {lost.pop()}")

@@ -8,12 +8,6 @@ import onnx_ir as ir
 
 Dims = tuple[int | None, ...]
 
-ACTIVATIONS = frozenset(
-    {"Celu", "Clip", "Elu", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "PRelu"}
-    | {"Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh"}
-)
-WEIGHTED = frozenset({"Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul"})
-
 
 def op_type(node: ir.Node | None) -> str:
     """The operator's name, with its domain unless it is a standard one."""
@@ -132,6 +126,12 @@ def window(node: ir.Node, kernel: tuple[int, ...]) -> tuple[list[int], list[int]
         totals.append(max(0, (taps - 1) * dilation - ((size or 1) - 1) % stride))
     smaller, larger = [total // 2 for total in totals], [total - total // 2 for total in totals]
     return strides, dilations, smaller + larger if auto_pad == "SAME_UPPER" else larger + smaller
+
+
+def is_pointwise_conv(node: ir.Node) -> bool:
+    kernel = kernel_size(node)
+    geometry = window(node, kernel) if set(kernel) == {1} else None
+    return geometry is not None and set(geometry[0]) == {1} and not any(geometry[2])
 
 
 def reduced_axes(node: ir.Node) -> list[int] | None:

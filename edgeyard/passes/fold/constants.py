@@ -6,8 +6,9 @@ import onnx_ir as ir
 import onnx_ir.passes.common as common
 import onnxscript.optimizer
 
-from edgeyard.passes.core.manager import Outcome, Pass
+from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import is_constant, mark_static, op_type, operands, static_dims
+from edgeyard.runtimes.operators import QDQ
 
 _LARGEST_FOLDED = 2**26
 _MOST_ROUNDS = 8
@@ -17,7 +18,7 @@ logging.getLogger("onnxscript.optimizer").setLevel(logging.ERROR)
 
 
 def _should_fold(node: ir.Node) -> bool | None:
-    if op_type(node) in ("QuantizeLinear", "DequantizeLinear"):
+    if op_type(node) in QDQ:
         return False  # a runtime picks its INT8 kernels by them
     # The folder leaves these by default. No edge target computes them well at run time.
     return True if op_type(node) == "ConstantOfShape" else None
@@ -31,7 +32,7 @@ def _is_unsettled(node: ir.Node) -> bool:
     )
 
 
-def _run(model: ir.Model) -> Outcome:
+def _run(model: ir.Model) -> Changes:
     graph = model.graph
     before = set(graph)
     common.RemoveUnusedNodesPass()(model)
@@ -58,7 +59,7 @@ def _run(model: ir.Model) -> Outcome:
             ir.Shape(value.const_value.shape.numpy()),
         )
     mark_static(graph)
-    return Outcome(len(before - set(graph)))
+    return Changes(len(before - set(graph)))
 
 
 fold_constants = Pass("fold constants", _run)

@@ -8,15 +8,15 @@ import onnx_ir.passes.common as common
 
 from edgeyard.errors import InputError, first_line
 from edgeyard.passes.core.manager import PassManager
+from edgeyard.passes.fold.batch_norm_reshapes import move_batch_norm
+from edgeyard.passes.fold.border_constants import border_constants
 from edgeyard.passes.fold.constants import fold_constants
-from edgeyard.passes.fold.early_work import early_work
+from edgeyard.passes.fold.delayed_upsampling import delay_upsampling
 from edgeyard.passes.fold.gates import gates
 from edgeyard.passes.fold.linear_regions import linear_regions
 from edgeyard.passes.fold.matrix_chains import matrix_chains
-from edgeyard.passes.fold.norms_past_views import norms_past_views
-from edgeyard.passes.fold.painted_borders import painted_borders
-from edgeyard.passes.fold.plain_forms import plain_forms
 from edgeyard.passes.fold.sibling_convs import sibling_convs
+from edgeyard.passes.fold.simplify import simplify
 from edgeyard.passes.fold.split_convs import split_convs
 from edgeyard.passes.fold.transposed_convs import transposed_convs
 from edgeyard.passes.fold.upsampled_convs import upsampled_convs
@@ -25,12 +25,12 @@ OLDEST_OPSET = 13
 MOST_ROUNDS = 4
 FOLDS = (
     fold_constants,
-    plain_forms,
-    painted_borders,
+    simplify,
+    border_constants,
     linear_regions,
     transposed_convs,
-    norms_past_views,
-    early_work,
+    move_batch_norm,
+    delay_upsampling,
     split_convs,
     upsampled_convs,
     matrix_chains,
@@ -39,12 +39,7 @@ FOLDS = (
 
 
 def apply_folds(manager: PassManager) -> None:
-    # Each pass runs again only if another has changed the graph since it last ran.
-    idle = 0
-    for step in FOLDS * MOST_ROUNDS:
-        idle = 1 if manager.apply(step) else idle + 1
-        if idle == len(FOLDS):
-            break
+    manager.apply(*FOLDS, rounds=MOST_ROUNDS)
     # Last, because its Split would hide the branches from the others.
     manager.apply(sibling_convs)
 
@@ -56,7 +51,7 @@ def editable(proto: onnx.ModelProto) -> ir.Model:
     )
     if not opset or not proto.graph.output:
         raise InputError("This is not a whole ONNX model. Export it again.")
-    proto = with_open_sizes(proto)
+    proto = with_dynamic_dims(proto)
     if opset < OLDEST_OPSET:
         try:
             proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
@@ -77,7 +72,7 @@ def editable(proto: onnx.ModelProto) -> ir.Model:
     return model
 
 
-def with_open_sizes(proto: onnx.ModelProto) -> onnx.ModelProto:
+def with_dynamic_dims(proto: onnx.ModelProto) -> onnx.ModelProto:
     """A copy without the sizes written as -1 or 0 for "unknown", or itself if it has none."""
 
     def unknown(graph: onnx.GraphProto) -> list[onnx.TensorShapeProto.Dimension]:

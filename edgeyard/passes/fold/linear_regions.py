@@ -13,19 +13,11 @@ import onnx_ir as ir
 
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Refusal, node_pass
-from edgeyard.passes.core.nodes import (
-    ACTIVATIONS,
-    WEIGHTED,
-    attribute,
-    dims,
-    op_type,
-    operand,
-    operands,
-    private_producer,
-)
+from edgeyard.passes.core.nodes import attribute, dims, op_type, operand, operands, private_producer
 from edgeyard.passes.fold import affine_nodes
 from edgeyard.passes.fold.affine import BORDER_SHIFT, Affine, stacked, summed
 from edgeyard.passes.fold.affine_nodes import Layout, is_join, varying_inputs, write
+from edgeyard.runtimes.operators import ACTIVATIONS, WEIGHTED
 
 # These bounds keep the time linear in the graph's size. Regions grow step by step, as each
 # rewrite leaves one node where there were several, so larger blocks still collapse.

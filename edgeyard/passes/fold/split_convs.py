@@ -11,6 +11,7 @@ from edgeyard.passes.core.nodes import (
     constant,
     dims,
     has_constant_weights,
+    is_pointwise_conv,
     op_type,
     operand,
     operands,
@@ -18,7 +19,6 @@ from edgeyard.passes.core.nodes import (
 )
 from edgeyard.passes.core.resizes import Upsampling
 from edgeyard.passes.fold import upsampled_convs
-from edgeyard.passes.fold.early_work import is_pointwise_conv
 
 
 @node_pass("split over concatenations", {"Conv"})

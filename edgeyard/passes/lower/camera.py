@@ -5,14 +5,14 @@ import onnx_ir as ir
 
 from edgeyard.manifest import TaskSpec
 from edgeyard.passes.core.editor import Editor
-from edgeyard.passes.core.manager import Outcome, Pass
+from edgeyard.passes.core.manager import Changes, Pass
 
 
 def camera_inputs(task: TaskSpec) -> Pass:
     """The folds then take the scale and the channel order into the first convolution."""
     frame = task.frame
 
-    def run(model: ir.Model) -> Outcome:
+    def run(model: ir.Model) -> Changes:
         edit = Editor(model)
         for index, old in enumerate(list(model.graph.inputs)):
             if old.name not in ("image", "imu"):
@@ -32,6 +32,6 @@ def camera_inputs(task: TaskSpec) -> Pass:
             model.graph.inputs[index] = raw
             edit.replace({old: x}, module="camera")
         edit.finish()
-        return Outcome(edit.rewrites)
+        return Changes(edit.rewrites)
 
     return Pass("take camera frames", run)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import onnx_ir.passes.common as common
 import onnxsim
 
-from edgeyard.passes.core.manager import Outcome, Pass
+from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import is_float
 from edgeyard.passes.core.support import lacking
 from edgeyard.runtimes.target import Target
@@ -13,7 +13,7 @@ _LARGEST_SHOWN = 64
 
 
 def clean_up(target: Target) -> Pass:
-    def run(model: ir.Model) -> Outcome:
+    def run(model: ir.Model) -> Changes:
         # The weights are shown as inputs: copying them in and out is most of onnxsim's time.
         shown = model.clone()
         weights = {
@@ -30,7 +30,7 @@ def clean_up(target: Target) -> Pass:
         removed = len(model.graph) - len(graph)
         # It also fuses, which can undo a lowering.
         if removed <= 0 or any(lacking(node, target) for node in graph.all_nodes()):
-            return Outcome(0)
+            return Changes(0)
         for value in list(graph.inputs):
             if value.name in weights:
                 graph.inputs.remove(value)
@@ -38,6 +38,6 @@ def clean_up(target: Target) -> Pass:
                 graph.register_initializer(value)
         model.graph = graph
         ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.NameFixPass())(model)
-        return Outcome(removed)
+        return Changes(removed)
 
     return Pass("onnxsim", run)

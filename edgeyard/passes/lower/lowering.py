@@ -3,7 +3,7 @@
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.fold.constants import fold_constants
 from edgeyard.passes.fold.linear_regions import linear_regions
-from edgeyard.passes.fold.plain_forms import plain_forms
+from edgeyard.passes.fold.simplify import simplify
 from edgeyard.passes.lower.conv_rank import lower_conv_rank
 from edgeyard.passes.lower.deform_conv import lower_deform_conv
 from edgeyard.passes.lower.einsum import lower_einsum
@@ -28,7 +28,7 @@ LOWERINGS = (
 def apply_lowerings(manager: PassManager, target: Target) -> None:
     if sum(manager.apply(lowering(target)) for lowering in LOWERINGS):
         # What was written out may start or end with a scale that a convolution can take in.
-        for step in (fold_constants, plain_forms, linear_regions):
+        for step in (fold_constants, simplify, linear_regions):
             manager.apply(step)
     # Not folded afterwards: compilers fuse these by their shape.
     manager.apply(lower_elementwise(target))

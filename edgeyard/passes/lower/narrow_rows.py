@@ -9,14 +9,14 @@ import onnx_ir as ir
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Pass, node_pass
 from edgeyard.passes.core.nodes import (
-    ACTIVATIONS,
     attribute,
+    is_pointwise_conv,
     op_type,
     operand,
     private_producer,
     static_dims,
 )
-from edgeyard.passes.fold.early_work import is_pointwise_conv
+from edgeyard.runtimes.operators import ACTIVATIONS
 from edgeyard.runtimes.target import Target
 
 # The engine pads each row to a multiple of this.

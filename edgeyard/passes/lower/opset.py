@@ -7,7 +7,7 @@ ONNX's converter goes down reliably. So each node is checked against the older o
 import onnx
 import onnx_ir as ir
 
-from edgeyard.passes.core.manager import Outcome, Pass
+from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import attribute, constant, dims, op_type, optional
 from edgeyard.passes.core.support import require_supported
 from edgeyard.runtimes.target import Target
@@ -25,7 +25,7 @@ _NEWER_VALUES = (
 
 
 def lower_opset(target: Target) -> Pass:
-    def run(model: ir.Model) -> Outcome:
+    def run(model: ir.Model) -> Changes:
         graph, opset = model.graph, model.graph.opset_imports[""]
         older = min(opset, target.opset)
         stuck, rewrites = {}, int(older < opset)
@@ -44,7 +44,7 @@ def lower_opset(target: Target) -> Pass:
         model.ir_version = onnx.helper.find_min_ir_version_for(
             [onnx.helper.make_opsetid("", older)]
         )
-        return Outcome(rewrites)
+        return Changes(rewrites)
 
     return Pass(f"lower to opset {target.opset}", run)
 

@@ -22,10 +22,9 @@ from edgeyard.passes.core.nodes import (
     window,
 )
 from edgeyard.passes.fold.constants import fold_constants
-from edgeyard.passes.lower.qdq_form import DQ, DYNAMIC_Q, Q
+from edgeyard.passes.lower.qdq_form import DYNAMIC_Q
+from edgeyard.runtimes.operators import DQ, PRODUCTS, Q
 from edgeyard.runtimes.target import Int8Rules
-
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def lower_qdq(model: ir.Model, rules: Int8Rules | None) -> None:
@@ -192,7 +191,7 @@ def _weights(rules: Int8Rules | None) -> Pass:
             return
         whole, params = stored
         per_channel = not attribute(node, "block_size")
-        is_weight = per_channel and all(op_type(n) in _LAYERS and i == 1 for n, i in y.uses())
+        is_weight = per_channel and all(op_type(n) in PRODUCTS and i == 1 for n, i in y.uses())
         in_bytes = params.dtype in (ir.DataType.INT8, ir.DataType.UINT8)
         if rules and rules.signed[0] == "uint8" and in_bytes and per_channel:
             if not is_weight and params.is_int8 and params.dtype == ir.DataType.INT8:

@@ -11,10 +11,11 @@ import numpy as np
 import onnx_ir as ir
 import onnx_ir.passes.common as common
 
-from edgeyard.passes.core.manager import Outcome, Pass
+from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import attribute, constant, dims, op_type, operand, optional
+from edgeyard.runtimes.operators import DATA_MOVEMENT, DQ, QDQ, Q
 
-Q, DQ, DYNAMIC_Q = "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"
+DYNAMIC_Q = "DynamicQuantizeLinear"
 # Where each operator has its quantised inputs, and its result's scale. A scale and a zero point
 # follow each such input.
 _LAYOUTS: dict[str, tuple[tuple[int, ...], int]] = {
@@ -28,10 +29,15 @@ _LAYOUTS: dict[str, tuple[tuple[int, ...], int]] = {
 _BIAS_INDEX = {"QLinearConv": 8, "QGemm": 6}
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
 # These run on the integers themselves, and their results keep the input's scale.
-_MOVES = frozenset(
-    {"DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Pad", "Reshape"}
-    | {"Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)
+_MOVES = DATA_MOVEMENT | {
+    "DepthToSpace",
+    "Expand",
+    "MaxPool",
+    "Pad",
+    "Resize",
+    "SpaceToDepth",
+    "Tile",
+}
 _QUANTISED = frozenset({Q, DQ, DYNAMIC_Q, *_LAYOUTS, *_INTEGER_PRODUCTS})
 
 
@@ -40,11 +46,11 @@ def is_quantised(graph: ir.Graph) -> bool:
     return any(node.op_type in _QUANTISED for node in graph)
 
 
-def _run(model: ir.Model) -> Outcome:
+def _run(model: ir.Model) -> Changes:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     before = len(model.graph)
     for node in list(model.graph):
-        if node.op_type in (Q, DQ):
+        if node.op_type in QDQ:
             node.domain = ""
         elif node.op_type in _LAYOUTS and not attribute(node, "channels_last"):
             _expand(node)
@@ -56,13 +62,13 @@ def _run(model: ir.Model) -> Outcome:
         ):
             _move_in_float(node)
     common.NameFixPass()(model)
-    return Outcome(len(model.graph) - before)
+    return Changes(len(model.graph) - before)
 
 
 qdq_form = Pass("write quantised operators as Q/DQ", _run)
 
 
-def unround_joined_outputs(graph: ir.Graph) -> None:
+def remove_qdq_after_concat(graph: ir.Graph) -> None:
     """Remove the Q/DQ after a last Concat. One scale for boxes and scores leaves no scores."""
     for output in graph.outputs:
         node, rounding = output.producer(), []

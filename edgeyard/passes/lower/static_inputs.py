@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from edgeyard.errors import InputError, format_list
-from edgeyard.passes.core.manager import Outcome, Pass
+from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import is_constant, is_static, mark_static, static_dims
 
 
@@ -20,13 +20,13 @@ class StaticSplit:
         self.mark = Pass("mark static inputs", self._mark)
         self.split = Pass("split off static inputs", self._split)
 
-    def _mark(self, model: ir.Model) -> Outcome:
+    def _mark(self, model: ir.Model) -> Changes:
         for value in model.graph.inputs:
             value.meta["static"] = value.name in self.names
         mark_static(model.graph)
-        return Outcome(0)
+        return Changes(0)
 
-    def _split(self, model: ir.Model) -> Outcome:
+    def _split(self, model: ir.Model) -> Changes:
         graph = model.graph
         self._mark(model)
         computed = [value for node in graph for value in node.outputs]
@@ -56,7 +56,7 @@ class StaticSplit:
             RemoveUnusedNodesPass()(part)
             inputs = part.graph.inputs
             inputs[:] = [value for value in inputs if (value.name in self.names) == keeps_static]
-        return Outcome(len(crossing))
+        return Changes(len(crossing))
 
 
 def _crosses(value: ir.Value) -> bool:

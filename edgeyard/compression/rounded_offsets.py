@@ -19,7 +19,7 @@ from edgeyard.passes.lower.deform_conv import plain_positions
 _MOST_ROWS = 2**24
 
 
-def coarse_offsets(steps: int) -> Pass:
+def round_offsets(steps: int) -> Pass:
     @node_pass(f"round offsets to 1/{steps} pixel", {"DeformConv"})
     def rule(edit: Editor, node: ir.Node) -> None:
         x, weight, offsets = operand(node, 0), constant(node.inputs[1]), operand(node, 2)

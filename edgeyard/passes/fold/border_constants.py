@@ -24,7 +24,7 @@ def _is_step(node: ir.Node) -> bool:
 
 
 @node_pass("unpaint borders", {"Pad"})
-def painted_borders(edit: Editor, pad: ir.Node) -> None:
+def border_constants(edit: Editor, pad: ir.Node) -> None:
     y, steps = pad.outputs[0], list[ir.Node]()
     while len(steps) < _MOST_STEPS and len(y.consumers()) == 1 and _is_step(y.consumers()[0]):
         steps.append(y.consumers()[0])

@@ -5,24 +5,18 @@ import onnx_ir as ir
 
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import node_pass
-from edgeyard.passes.core.nodes import (
-    WEIGHTED,
-    attribute,
-    op_type,
-    operand,
-    private_producer,
-    static_dims,
-)
+from edgeyard.passes.core.nodes import attribute, op_type, operand, private_producer, static_dims
 from edgeyard.passes.fold import affine_nodes
 from edgeyard.passes.fold.affine import Affine
 from edgeyard.passes.fold.affine_nodes import Layout
+from edgeyard.runtimes.operators import RESHAPES, WEIGHTED
 
-_VIEWS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_VIEWS = RESHAPES | {"Transpose"}
 _MOST_VIEWS = 4
 
 
 @node_pass("move norms past reshapes", {"BatchNormalization"})
-def norms_past_views(edit: Editor, norm: ir.Node) -> None:
+def move_batch_norm(edit: Editor, norm: ir.Node) -> None:
     shape = static_dims(operand(norm, 0))
     step = affine_nodes.read(norm, Layout(len(shape), 1)) if shape else None
     if shape and step:

@@ -17,8 +17,7 @@ from edgeyard.passes.core.nodes import (
     reduced_axes,
     static_dims,
 )
-
-_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+from edgeyard.runtimes.operators import RESHAPES
 
 
 def _unchanged(edit: Editor, node: ir.Node) -> ir.Value | None:
@@ -49,12 +48,12 @@ def _unchanged(edit: Editor, node: ir.Node) -> ir.Value | None:
         case "AveragePool":
             idle = same_shape and set(attribute(node, "kernel_shape")) == {1}
         case other:
-            idle = same_shape and other in (*_RESHAPES, "Expand")
+            idle = same_shape and other in (*RESHAPES, "Expand")
     return x if idle else None
 
 
 def _one_reshape(edit: Editor, node: ir.Node) -> ir.Value | None:
-    earlier, shape = private_producer(operand(node, 0), *_RESHAPES), static_dims(node.outputs[0])
+    earlier, shape = private_producer(operand(node, 0), *RESHAPES), static_dims(node.outputs[0])
     return edit("Reshape", operand(earlier, 0), shape) if earlier and shape and all(shape) else None
 
 
@@ -115,7 +114,7 @@ def _plain_resize(edit: Editor, node: ir.Node) -> ir.Value | None:
 
 
 _FORMS = {
-    **dict.fromkeys(_RESHAPES, _one_reshape),
+    **dict.fromkeys(RESHAPES, _one_reshape),
     "ReduceMean": _global_pool,
     "Resize": _plain_resize,
     "Transpose": _one_transpose,
@@ -124,7 +123,7 @@ _MAY_BE_IDLE = ("AveragePool", "Cast", "Concat", "Dropout", "Expand", "Identity"
 
 
 @node_pass("plain forms", {*_FORMS, *_MAY_BE_IDLE})
-def plain_forms(edit: Editor, node: ir.Node) -> None:
+def simplify(edit: Editor, node: ir.Node) -> None:
     plain = _unchanged(edit, node)
     if plain is None and op_type(node) in _FORMS:
         plain = _FORMS[op_type(node)](edit, node)

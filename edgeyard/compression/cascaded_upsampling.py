@@ -19,7 +19,7 @@ from edgeyard.passes.core.nodes import (
 
 
 @node_pass("cascade enlargements", {"Add"})
-def cascades(edit: Editor, node: ir.Node) -> None:
+def cascade_upsampling(edit: Editor, node: ir.Node) -> None:
     total = node.outputs[0]
     if private_producer(total, "Add") and op_type(total.consumers()[0]) == "Add":
         return  # the sum goes on

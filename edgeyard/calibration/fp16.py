@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from edgeyard.passes.core.manager import Outcome, Pass
+from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import constant, op_type, operand, operands
 from edgeyard.runtimes.emulator import FLOAT, HALF, cast_node, retype, retype_attributes
 from edgeyard.runtimes.target import Target
@@ -16,8 +16,8 @@ _HALF_TYPE = "tensor(float16)"
 _GRID_ARITHMETIC = frozenset({"Add", "Concat", "Div", "Mul", "Reshape", "Sub", "Transpose"})
 
 
-def to_half(target: Target, in_fp32: Collection[str] = ()) -> Pass:
-    def run(model: ir.Model) -> Outcome:
+def to_fp16(target: Target, in_fp32: Collection[str] = ()) -> Pass:
+    def run(model: ir.Model) -> Changes:
         graph = model.graph
         kept = _needing_fp32(graph) if "fp32" in target.precisions else set()
         kept |= {node for node in graph if node.name in in_fp32}
@@ -33,7 +33,7 @@ def to_half(target: Target, in_fp32: Collection[str] = ()) -> Pass:
         for name, value in list(graph.initializers.items()):
             if not value.uses() and not value.is_graph_output():
                 del graph.initializers[name]
-        return Outcome(1)
+        return Changes(1)
 
     return Pass("convert to FP16", run)
 

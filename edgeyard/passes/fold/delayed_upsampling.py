@@ -5,27 +5,19 @@ import onnx_ir as ir
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Refusal, node_pass
 from edgeyard.passes.core.nodes import (
-    ACTIVATIONS,
     attribute,
     dims,
-    kernel_size,
+    is_pointwise_conv,
     op_type,
     operands,
     reduced_axes,
-    window,
 )
 from edgeyard.passes.core.resizes import Upsampling
+from edgeyard.runtimes.operators import ACTIVATIONS, REDUCTIONS
 
 _UNARY = ACTIVATIONS - {"PRelu"} | {"Abs", "Erf", "Exp", "Log", "Neg", "Reciprocal", "Sqrt"}
 _BROADCASTING = {"Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub"}
-_REDUCTIONS = {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"}
 _ALONG_AN_AXIS = {"Concat", "LogSoftmax", "Softmax"}
-
-
-def is_pointwise_conv(node: ir.Node) -> bool:
-    kernel = kernel_size(node)
-    geometry = window(node, kernel) if set(kernel) == {1} else None
-    return geometry is not None and set(geometry[0]) == {1} and not any(geometry[2])
 
 
 def _is_per_pixel(node: ir.Node, enlarged: list[ir.Value]) -> bool:
@@ -39,7 +31,7 @@ def _is_per_pixel(node: ir.Node, enlarged: list[ir.Value]) -> bool:
         return not others and attribute(node, "axis", -1) % rank == 1
     if enlarged != [node.inputs[0]]:
         return False
-    if op_type(node) in _REDUCTIONS:
+    if op_type(node) in REDUCTIONS:
         return reduced_axes(node) == [1] and bool(attribute(node, "keepdims", 1))
     return (
         is_pointwise_conv(node) if op_type(node) == "Conv" else not attribute(node, "training_mode")
@@ -55,9 +47,9 @@ def _is_affine(node: ir.Node, enlarged: list[ir.Value]) -> bool:
 
 @node_pass(
     "work before enlarging",
-    {"BatchNormalization", "Conv", *_UNARY, *_BROADCASTING, *_REDUCTIONS, *_ALONG_AN_AXIS},
+    {"BatchNormalization", "Conv", *_UNARY, *_BROADCASTING, *REDUCTIONS, *_ALONG_AN_AXIS},
 )
-def early_work(edit: Editor, node: ir.Node) -> None:
+def delay_upsampling(edit: Editor, node: ir.Node) -> None:
     found = {value: up for value in operands(node) if (up := Upsampling.behind(value))}
     if not found or len(node.outputs) > 1:
         return

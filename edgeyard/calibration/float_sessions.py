@@ -15,7 +15,7 @@ from edgeyard.runtimes.target import TARGETS
 Feeds = Callable[[], Iterable[Tensors]]
 
 
-def exposing(model: ir.Model, names: Iterable[str]) -> Session:
+def session_with_outputs(model: ir.Model, names: Iterable[str]) -> Session:
     model = model.clone()
     values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
     model.graph.outputs[:] = [values[name] for name in names]
