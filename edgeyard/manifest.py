@@ -82,7 +82,8 @@ class FrameSpec(Record):
 
 
 class TaskSpec(Record):
-    kind: Literal["segmentation", "classification", "grounding", "detection"]
+    # The name of a registered task.
+    kind: str
     frame: FrameSpec
     classes: tuple[str, ...] = ()
     horizon: bool = False
