@@ -1,9 +1,9 @@
-"""Objects and prompts in COCO's JSON, with RefCOCO's expressions where they lie beside it."""
+"""Reading objects and prompts from COCO's JSON, and RefCOCO's expressions from beside it."""
 
 import pickle
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
@@ -14,7 +14,6 @@ from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 from edgeyard.data.class_names import ClassNames
 from edgeyard.data.data_sets import frames_in
 from edgeyard.errors import InputError, first_line, format_list
-from edgeyard.manifest import TaskSpec
 
 Id = int | str
 _Length = Annotated[FiniteFloat, Field(ge=0)]
@@ -75,10 +74,12 @@ class Entry:
     image: _Image
     objects: list[_Object]
     classes: list[int]
-    prompt: str | None = None
+    # The auxiliary inputs that the annotations supply.
+    inputs: dict[str, Any] = field(default_factory=dict)
     split: str | None = None
 
     def truth(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        """Its labels, for a frame of that shape."""
         if (self.image.height or shape[0], self.image.width or shape[1]) != shape[:2]:
             raise InputError(
                 f"{self.file} is {shape[0]}x{shape[1]}, and was annotated at "
@@ -91,7 +92,7 @@ class Entry:
             "classes": np.array(self.classes, int),
             "ignored": np.array([each.iscrowd for each in self.objects], bool),
         }
-        if self.prompt and all(each.segmentation for each in self.objects):
+        if "prompt" in self.inputs and all(each.segmentation for each in self.objects):
             truth["mask"] = np.zeros(shape[:2], np.uint8)
             for each in self.objects:
                 truth["mask"] |= self._mask(each, *shape[:2])
@@ -115,24 +116,24 @@ class Entry:
             ) from error
 
 
-def find(path: Path, spec: TaskSpec) -> Path | None:
-    if spec.kind not in ("grounding", "detection"):
-        return None
-    if path.suffix.lower() == ".json":
-        return path
-    return next(filter(Path.is_file, (path / "annotations.json", path / "instances.json")), None)
+EntryReader = Callable[[Path, _Listing, Path], list[Entry]]
 
 
-def read_entries(path: Path, spec: TaskSpec, split: str | None) -> list[Entry]:
-    """In the order of their files' names, so that neighbouring frames stay together."""
+def read_entries(path: Path, read: EntryReader, split: str | None) -> list[Entry]:
+    """The samples in a COCO file, or in the one in that folder. Empty if there is none.
+
+    They are sorted by file name, so that neighbouring frames stay together.
+    """
+    if path.suffix.lower() != ".json":
+        usual = filter(Path.is_file, (path / "annotations.json", path / "instances.json"))
+        return read_entries(found, read, split) if (found := next(usual, None)) else []
     try:
         listing = _Listing.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except (ValidationError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not COCO's JSON in UTF-8: {first_line(error, 3)}") from None
     folder = frames_in(path.parent)
-    read = _prompted if spec.kind == "grounding" else _detected
     try:
-        entries = read(path, listing, folder, spec)
+        entries = read(path, listing, folder)
     except KeyError as error:
         raise InputError(f"{path} refers to the id {error}, and lacks it. Add it.") from None
     kept = [entry for entry in entries if split in (None, entry.split)]
@@ -170,7 +171,7 @@ def _class_indices(path: Path, listing: _Listing, names: Sequence[str]) -> dict[
     found = {key: classes.by_name(category.name) for key, category in categories.items()}
     index: dict[Id | None, int] = {key: n for key, n in found.items() if n is not None}
     unmatched = found.keys() - index.keys()
-    if len(set(index.values())) == len(names):  # some tools add a parent, which no object has
+    if len(set(index.values())) == len(names):  # some tools add an unused parent category
         unmatched &= {each.category_id for each in listing.annotations}
     if unmatched and classes.are_unnamed and len(categories) == len(names):
         index = {key: position for position, key in enumerate(sorted(categories))}
@@ -187,8 +188,9 @@ def _class_indices(path: Path, listing: _Listing, names: Sequence[str]) -> dict[
     return index
 
 
-def _detected(path: Path, listing: _Listing, folder: Path, spec: TaskSpec) -> list[Entry]:
-    index = _class_indices(path, listing, spec.classes)
+def by_image(classes: Sequence[str], path: Path, listing: _Listing, folder: Path) -> list[Entry]:
+    """One sample for each image, with all its objects."""
+    index = _class_indices(path, listing, classes)
     images, objects = _by_id(path, listing.images), defaultdict(list)
     for each in listing.annotations:
         objects[images[each.image_id].id].append(each)
@@ -199,7 +201,8 @@ def _detected(path: Path, listing: _Listing, folder: Path, spec: TaskSpec) -> li
     ]
 
 
-def _prompted(path: Path, listing: _Listing, folder: Path, spec: TaskSpec) -> list[Entry]:
+def by_sentence(path: Path, listing: _Listing, folder: Path) -> list[Entry]:
+    """One sample for each prompt, with the objects that it refers to."""
     images, objects = _by_id(path, listing.images), _by_id(path, listing.annotations)
     entries, files = [], _files(path, folder, images)
     for number, prompt in enumerate(listing.prompts or _refcoco_prompts(path)):
@@ -208,7 +211,8 @@ def _prompted(path: Path, listing: _Listing, folder: Path, spec: TaskSpec) -> li
             raise InputError(f"{path}: prompt {number} is empty, or names another image's object.")
         file = files[image.id]
         name, classes = f"{file.stem}_{number}", [0] * len(meant)
-        entries.append(Entry(name, file, image, meant, classes, prompt.text, prompt.split))
+        inputs = {"prompt": prompt.text}
+        entries.append(Entry(name, file, image, meant, classes, inputs, prompt.split))
     return entries
 
 
@@ -218,7 +222,7 @@ class _PlainValues(pickle.Unpickler):
 
 
 def _refcoco_prompts(listing: Path) -> list[_Prompt]:
-    # RefCOCO comes split two ways. Papers report UNC's, and UMD's for RefCOCOg.
+    # RefCOCO has several splits. Papers report UNC's, and UMD's for RefCOCOg.
     known = (listing.with_name(f"refs({maker}).p") for maker in ("unc", "umd", "google"))
     path = next(filter(Path.is_file, known), None)
     if path is None:

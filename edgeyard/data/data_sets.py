@@ -1,4 +1,4 @@
-"""Where a data set keeps its parts: by custom, or by the YAML file of WaSR's authors."""
+"""Finding a data set's parts: by their usual names, or from a YAML file in WaSR's format."""
 
 import difflib
 import logging
@@ -6,34 +6,41 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from edgeyard.data import images
-from edgeyard.data.horizon import MODS_LISTING, listed_masks
+from edgeyard.data import images, run_record
+from edgeyard.data.horizon import Horizon
+from edgeyard.data.prompt import Prompt
+from edgeyard.data.radar import Radar
 from edgeyard.data.tables import read_text
 from edgeyard.errors import InputError, first_line, format_list
 
 SUFFIXES = (".yaml", ".yml")
 FRAME_FOLDERS = ("images", "image", "frames", "train2014")
-# It tells a run's own masks from labels.
-_RUN_RECORD = "run.json"
-_PARTS = ("masks", "imus", "radar", "labels.csv", MODS_LISTING, _RUN_RECORD)
+MASKS, LABEL_TABLE = "masks", "labels.csv"
+AUXILIARY_INPUTS = (Horizon(), Radar(), Prompt())
+_PARTS = (MASKS, LABEL_TABLE, run_record.RECORD, *(x for a in AUXILIARY_INPUTS for x in a.beside))
+_OPTIONS_BY_KEY = {each.data_set_key: each.option for each in AUXILIARY_INPUTS if each.data_set_key}
 _UNREAD_PICTURES = (".avif", ".dng", ".exr", ".gif", ".heic", ".heif", ".jp2", ".jxl")
-_KEYS = ("image_dir", "mask_dir", "imu_dir", "image_list")
+_KEYS = ("image_dir", "mask_dir", *_OPTIONS_BY_KEY, "image_list")
 
 
 @dataclass(frozen=True)
 class DataSet:
+    """The paths in a data set's YAML file. `auxiliary` is keyed by field of `DataOptions`."""
+
     frames: dict[str, Path]
-    horizons: Path | None
+    auxiliary: dict[str, Path]
     masks: Path | None
     listing: Path | None
 
 
 def read_data_set(path: Path) -> DataSet:
+    """Read a data set's YAML file, whose paths are relative to it."""
+    import yaml
+
     try:
         # This loader keeps every value as text, so a folder named 2024 or 0001 stays that.
         fields = yaml.load(path.read_bytes(), yaml.BaseLoader)
@@ -54,18 +61,19 @@ def read_data_set(path: Path) -> DataSet:
             raise InputError(f"{path}: {key} is {found}, which does not exist. Correct the path.")
         return found
 
-    # A key in another spelling would silently mean "every frame" or "no horizon".
+    # A misspelt key would otherwise be ignored, and the wrong files read.
     for key in fields.keys() - set(_KEYS):
         if meant := difflib.get_close_matches(key.strip().lower(), _KEYS, 1, 0.85):
             raise InputError(f"{path} has the key '{key}'. Write it as {meant[0]}.")
     folder, listing = place("image_dir") or path.parent, place("image_list")
     frames = images.files_by_name(folder, images.SUFFIXES)
     frames = _listed(listing, frames) if listing else frames
-    return DataSet(frames, place("imu_dir"), place("mask_dir", needed=False), listing)
+    auxiliary = {option: found for key, option in _OPTIONS_BY_KEY.items() if (found := place(key))}
+    return DataSet(frames, auxiliary, place("mask_dir", needed=False), listing)
 
 
 def beside(path: Path, name: str) -> Path | None:
-    """A data set's part of that name, given the set, its frames' folder or one frame."""
+    """Find a data set's file or folder `name`. `path` is the set, its frame folder or a frame."""
     folder = path.absolute() if path.is_dir() else path.absolute().parent
     inner = folder.name in FRAME_FOLDERS and frames_in(folder) == folder
     parts = (root / name for root in (folder, folder.parent)[: 1 + inner])
@@ -83,10 +91,10 @@ def warn_of_skipped(
     folder: Path,
     taken: Mapping[str, Path],
     suffixes: Collection[str],
-    given: Iterable[Path | None],
+    given: Iterable[Path],
 ) -> None:
-    """Name the files of a data set that look like frames, and are neither taken nor `given`."""
-    used = {path.absolute() for path in (*taken.values(), *given) if path}
+    """Warn of files that look like frames, but are neither `taken` nor `given` as options."""
+    used = {path.absolute() for path in (*taken.values(), *given)}
     skipped = [
         path.relative_to(root)
         for place in filter(Path.is_dir, (root, *(root / name for name in FRAME_FOLDERS)))
@@ -104,7 +112,7 @@ def warn_of_skipped(
 
 
 def files_of(path: Path) -> list[Path]:
-    """The files and folders that reading `path` can touch, as data, horizons or radar.
+    """The files and folders that reading `path` can touch, as data or an auxiliary input.
 
     Reading goes at most one folder down from a folder that is listed.
     """
@@ -115,16 +123,16 @@ def files_of(path: Path) -> list[Path]:
     if suffix in SUFFIXES:
         found = read_data_set(path)
         folders = sorted({frame.parent for frame in found.frames.values()})
-        places += [beside(folder, "labels.csv") for folder in folders]
-        places += [*folders, found.horizons, found.masks, found.listing]
-        places.append(found.masks and found.masks.parent / _RUN_RECORD)
+        places += [beside(folder, LABEL_TABLE) for folder in folders]
+        places += [*folders, *found.auxiliary.values(), found.masks, found.listing]
+        places.append(found.masks and found.masks.parent / run_record.RECORD)
     elif suffix == ".json":
         places += [beside(path, name) for name in FRAME_FOLDERS]
         places += sorted(path.parent.glob("refs*.p"))
         places += images.files_by_name(path.parent, images.SUFFIXES).values()
-    for listing in [place for place in places if place and place.name == MODS_LISTING]:
-        with suppress(InputError):  # a model with no horizon never reads it
-            places += listed_masks(listing).values()
+    for place, auxiliary in product(filter(None, places), AUXILIARY_INPUTS):
+        with suppress(InputError):  # a model without that input never reads the broken index
+            places += auxiliary.listed_files(place)
     return [path, *dict.fromkeys(place for place in places[1:] if place and place.exists())]
 
 

@@ -129,3 +129,12 @@ def generated(size: tuple[int, int]) -> np.ndarray:
     patches = random.randint(32, 224, (6, 8, 3)).astype(np.uint8)
     frame = cv2.resize(patches, size[::-1], interpolation=cv2.INTER_NEAREST)
     return frame - 16 + random.randint(0, 32, frame.shape).astype(np.uint8)
+
+
+def warp(
+    plane: np.ndarray, matrix: np.ndarray, method: int, border: int, fill: int = 0
+) -> np.ndarray:
+    """Move a frame or a mask by a 2x3 affine matrix. `method` and `border` are OpenCV's flags."""
+    centred = matrix.copy()  # OpenCV counts from a pixel's centre, and boxes from its corner
+    centred[:, 2] += matrix[:, :2].sum(1) / 2 - 0.5
+    return cv2.warpAffine(plane, centred, plane.shape[1::-1], None, method, border, fill)

@@ -2,17 +2,23 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+import cv2
 import numpy as np
 
-from edgeyard.data import images
+from edgeyard.data import frames, images
+from edgeyard.data.auxiliary import AuxiliaryInput
+from edgeyard.data.images import FrameReader
+from edgeyard.data.options import DataOptions
 from edgeyard.data.tables import FRAME_ALIASES, Row, read_table, read_text
 from edgeyard.errors import InputError
+from edgeyard.manifest import FrameSpec
 
-# Each line of it pairs a frame with its horizon mask.
-MODS_LISTING = "imu_mapping.txt"
+# In the MODS data set, each line of this file pairs a frame with its horizon mask.
+_MODS_LISTING = "imu_mapping.txt"
 _INTRINSICS = ("fx", "fy", "cx", "cy")
 
 
@@ -37,20 +43,56 @@ def horizon_mask(
     return (down > math.sin(pitch) - across).view(np.uint8)
 
 
-def horizon_source(path: Path, intrinsics: Sequence[float] | None) -> images.AuxiliaryReader:
-    """A folder of masks named as the frames, one mask for all frames, or a CSV of angles."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give --horizon a folder, a mask or a CSV file.")
-    if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
-        return _as_frames(images.by_frame(path, images.SUFFIXES, _read_mask, "horizon mask"))
-    if path.name == MODS_LISTING:
-        return _as_frames(_from_listing(path))
-    return _from_attitudes(path, intrinsics)
+class Horizon(AuxiliaryInput):
+    """From a folder of masks named after the frames, one mask for all, or a CSV of angles."""
+
+    name, option = "imu", "horizon"
+    beside, data_set_key = (_MODS_LISTING, "imus"), "imu_dir"
+    missing = (
+        "This model needs the horizon for each frame. Give --horizon a folder of masks, "
+        "one mask, or a CSV of roll and pitch; or keep masks in imus/ beside images/."
+    )
+    is_uint8 = True
+
+    def reader(self, source: Any, options: DataOptions, names: Iterable[str] | None) -> FrameReader:
+        path: Path = source
+        if not path.exists():
+            raise InputError(
+                f"{path} does not exist. Give --horizon a folder, a mask or a CSV file."
+            )
+        if path.is_dir() or path.suffix.lower() in images.SUFFIXES:
+            return _upright(images.by_frame(path, images.SUFFIXES, _read_mask, "horizon mask"))
+        if path.name == _MODS_LISTING:
+            return _upright(_from_listing(path))
+        return _from_attitudes(path, options.intrinsics)
+
+    def listed_files(self, path: Path) -> Iterable[Path]:
+        return _listed_masks(path).values() if path.name == _MODS_LISTING else ()
+
+    def feeds(self, value: Any, shape: tuple[int, ...], frame: FrameSpec) -> dict[str, np.ndarray]:
+        mask = np.squeeze(value)
+        if mask.ndim != 2 or mask.dtype.kind not in "biuf":
+            raise InputError(
+                f"Expected imu as a mask of shape (H, W), non-zero below the horizon, and got "
+                f"shape {np.shape(value)}. edgeyard.horizon_mask makes one from roll and pitch."
+            )
+        mask = (mask != 0).view(np.uint8)
+        if frame.fit != "stretch":
+            mask = cv2.resize(mask, shape[1::-1], interpolation=cv2.INTER_NEAREST)
+        return {self.name: np.ascontiguousarray(frames.fit(mask, frame, "nearest"))[None, None]}
+
+    def example(self, height: int, width: int) -> np.ndarray:
+        rows, columns = np.ogrid[:height, :width]
+        return (rows / height > 0.35 + 0.15 * columns / width).astype(np.uint8)
+
+    def warp(self, value: np.ndarray, matrix: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        mask = cv2.resize(value, shape[1::-1], interpolation=cv2.INTER_NEAREST)
+        return frames.warp(mask, matrix, cv2.INTER_NEAREST, cv2.BORDER_REPLICATE)
 
 
 def _read_mask(path: Path) -> np.ndarray:
     mask = images.read_mask(path)
-    # No column is this way up until the camera rolls past 90 degrees.
+    # A correct mask has no such column unless the camera rolls past 90 degrees.
     if (mask[0] > mask[-1]).mean() > 0.5:
         raise InputError(
             f"{path} is upside down: it marks the top of the frame and not the bottom. Save "
@@ -59,8 +101,8 @@ def _read_mask(path: Path) -> np.ndarray:
     return mask
 
 
-def _as_frames(read: images.AuxiliaryReader) -> images.AuxiliaryReader:
-    """Masks are stretched to any size, which would hide one that lies on its side."""
+def _upright(read: FrameReader) -> FrameReader:
+    """Refuse a mask that is rotated against its frame. Stretching it to size would hide that."""
 
     def checked(name: str, shape: tuple[int, ...]) -> np.ndarray:
         mask = read(name, shape)
@@ -70,7 +112,7 @@ def _as_frames(read: images.AuxiliaryReader) -> images.AuxiliaryReader:
     return checked
 
 
-def listed_masks(path: Path) -> dict[str, Path]:
+def _listed_masks(path: Path) -> dict[str, Path]:
     """The mask that each line of a MODS listing gives a frame, by `images.frame_key`."""
     masks: dict[str, Path] = {}
     for number, line in enumerate(read_text(path).split("\n"), 1):
@@ -88,8 +130,8 @@ def listed_masks(path: Path) -> dict[str, Path]:
     return masks
 
 
-def _from_listing(path: Path) -> images.AuxiliaryReader:
-    masks = listed_masks(path)
+def _from_listing(path: Path) -> FrameReader:
+    masks = _listed_masks(path)
 
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if (mask := masks.get(images.frame_key(name))) is None:
@@ -101,7 +143,7 @@ def _from_listing(path: Path) -> images.AuxiliaryReader:
     return read
 
 
-def _from_attitudes(path: Path, intrinsics: Sequence[float] | None) -> images.AuxiliaryReader:
+def _from_attitudes(path: Path, intrinsics: Sequence[float] | None) -> FrameReader:
     aliases = FRAME_ALIASES | {"name": "frame", "roll_deg": "roll", "pitch_deg": "pitch"}
     rows: dict[str, Row] = {}
     for row in read_table(path, ("frame", "roll", "pitch"), aliases):

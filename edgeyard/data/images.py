@@ -22,8 +22,8 @@ _IMAGE_SUFFIXES = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})+$", re.IGN
 _NETPBM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\r\n]*[\r\n])+(\d{1,9})){3}")
 _BITS_PER_SAMPLE, _MAX_SAMPLE_VALUE = 258, 281
 _WHITE_16 = 2**16 - 1
-# From a frame's name and shape to one further input of the model.
-AuxiliaryReader = Callable[[str, tuple[int, ...]], Any]
+# Given a frame's name and shape, returns its auxiliary input or its labels.
+FrameReader = Callable[[str, tuple[int, ...]], Any]
 
 
 def files_by_name(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
@@ -39,7 +39,7 @@ def files_by_name(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
 
 def by_frame(
     path: Path, suffixes: Sequence[str], read: Callable[[Path], Any], what: str
-) -> AuxiliaryReader:
+) -> FrameReader:
     """From a folder, the file named as each frame. A single file serves every frame."""
     if not path.is_dir():
         contents = read(path)

@@ -1,35 +1,117 @@
-"""Labels that lie beside frames: a folder of masks, or `labels.csv`."""
+"""The kinds of labels that a task can declare, and their readers."""
 
+import colorsys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from edgeyard.data import images
 from edgeyard.data.class_names import ClassNames
-from edgeyard.data.data_sets import beside
-from edgeyard.data.images import AuxiliaryReader
+from edgeyard.data.data_sets import LABEL_TABLE, beside
+from edgeyard.data.images import FrameReader
+from edgeyard.data.options import DataOptions
+from edgeyard.data.run_record import is_from_a_run
+from edgeyard.data.scenes import KINDS, Scene
 from edgeyard.data.tables import FRAME_ALIASES, read_table
 from edgeyard.errors import InputError, format_list
-from edgeyard.manifest import TaskSpec
-from edgeyard.tasks.outputs import is_from_a_run
-from edgeyard.tasks.segmentation import IGNORED, PALETTE
 
-_TABLE = "labels.csv"
+if TYPE_CHECKING:
+    from edgeyard.data.coco import Entry
+
+# The label of a pixel that is neither trained on nor scored.
+IGNORED = 255
+# WaSR's colours for obstacle, water and sky, then hues spaced by the golden ratio.
+PALETTE = np.array(
+    [(247, 195, 37), (41, 167, 224), (90, 75, 164)]
+    + [np.multiply(colorsys.hsv_to_rgb(n * 0.618 % 1, 0.7, 0.9), 255) for n in range(253)],
+    np.uint8,
+)
 _MASTR_CLASSES, _MASTR_IGNORED = 3, 4
 _LOSSLESS = (".png", ".bmp", ".pgm", ".tif", ".tiff")
 
 
-def find(spec: TaskSpec, path: Path, frames: Path, masks: Path | None) -> AuxiliaryReader | None:
-    """Reads a frame's truth, given its name and shape. None where the data has no labels."""
-    if spec.kind == "segmentation" and masks:
-        return None if is_from_a_run(masks) else _masks(masks, len(spec.classes))
-    table = beside(path, _TABLE) if path.is_dir() else None
-    table = table or beside(frames, _TABLE)
-    return _classes(table, spec.classes) if spec.kind == "classification" and table else None
+@dataclass
+class Labels:
+    """How a task's labels are stored. This base class has none."""
+
+    classes: Sequence[str] = ()
+    # The number of classes that synthetic scenes have. None if they cannot serve this task.
+    scene_classes: ClassVar[int | None] = None
+
+    def entries(self, path: Path, options: DataOptions) -> list["Entry"]:
+        """The samples, if an annotation file at `path` lists them."""
+        return []
+
+    def reader(self, path: Path, frames: Path, masks: Path | None) -> FrameReader | None:
+        """A reader of each frame's labels, or None if the data set at `path` has none.
+
+        `frames` and `masks` are the data set's folders of those.
+        """
+        return None
+
+    def of_scene(self, scene: Scene) -> dict[str, Any]:
+        """The labels of a synthetic scene."""
+        return {"mask": scene.mask}
 
 
-def _masks(folder: Path, classes: int) -> AuxiliaryReader:
+class MaskLabels(Labels):
+    """A folder of images that hold each pixel's class."""
+
+    scene_classes = 3
+
+    def reader(self, path: Path, frames: Path, masks: Path | None) -> FrameReader | None:
+        return _masks(masks, len(self.classes)) if masks and not is_from_a_run(masks) else None
+
+
+class ClassLabels(Labels):
+    """`labels.csv`, with one class for each frame."""
+
+    def reader(self, path: Path, frames: Path, masks: Path | None) -> FrameReader | None:
+        table = (path.is_dir() and beside(path, LABEL_TABLE)) or beside(frames, LABEL_TABLE)
+        return _classes(table, self.classes) if table else None
+
+
+class BoxLabels(Labels):
+    """COCO's JSON, with each frame's objects."""
+
+    scene_classes = len(KINDS)
+
+    def entries(self, path: Path, options: DataOptions) -> list["Entry"]:
+        from edgeyard.data import coco
+
+        return coco.read_entries(path, partial(coco.by_image, self.classes), options.split)
+
+    def of_scene(self, scene: Scene) -> dict[str, Any]:
+        boxes = np.array([thing.box for thing in scene.things], np.float32)
+        classes = np.array([KINDS.index(thing.kind) for thing in scene.things])
+        return {"mask": scene.mask, "boxes": boxes, "classes": classes}
+
+
+class ReferringLabels(Labels):
+    """COCO's JSON or RefCOCO's files, with the objects that each sentence refers to."""
+
+    scene_classes = 0
+
+    def entries(self, path: Path, options: DataOptions) -> list["Entry"]:
+        from edgeyard.data import coco
+
+        if options.prompt is not None:  # the labels are for other sentences
+            return []
+        return coco.read_entries(path, coco.by_sentence, options.split)
+
+    def of_scene(self, scene: Scene) -> dict[str, Any]:
+        mask = np.zeros_like(scene.mask)
+        for thing in scene.referred:
+            mask[thing.window] |= thing.covered
+        boxes = np.array([thing.box for thing in scene.referred], np.float32)
+        return {"mask": mask, "boxes": boxes, "classes": np.zeros(len(boxes), int)}
+
+
+def _masks(folder: Path, classes: int) -> FrameReader:
     files = images.files_by_name(folder, _LOSSLESS)
 
     def truth(name: str, shape: tuple[int, ...]) -> dict[str, Any]:
@@ -66,7 +148,7 @@ def _class_ids(path: Path, classes: int) -> np.ndarray:
                 ids[(colours == colour).all(2)] = index
     if classes == _MASTR_CLASSES:
         ids[ids == _MASTR_IGNORED] = IGNORED
-    present = set(ids[np.diff(ids, prepend=-2) != 0].tolist())  # one from each run
+    present = set(ids[np.diff(ids, prepend=-2) != 0].tolist())  # one pixel of each run is enough
     if classes == 2 and IGNORED in present and 1 not in present:
         raise InputError(f"{path} holds 255, which means ignore. Save the second class as 1.")
     if unknown := present - {*range(classes), IGNORED}:
@@ -80,7 +162,7 @@ def _class_ids(path: Path, classes: int) -> np.ndarray:
 
 
 def _through_palette(indices: np.ndarray, palette: np.ndarray, classes: int) -> np.ndarray:
-    """The indices, unless an optimiser has made a palette of what were ids as grey levels."""
+    """The class ids: the indices, or the grey levels if a PNG optimiser has palettised those."""
     greys = palette[:, 0]
     are_ids = (palette == greys[:, None]).all() and ((greys < classes) | (greys == IGNORED)).all()
     # Black and white alone are how a mask of two classes is usually shown.
@@ -89,7 +171,7 @@ def _through_palette(indices: np.ndarray, palette: np.ndarray, classes: int) -> 
     return indices
 
 
-def _classes(table: Path, names: tuple[str, ...]) -> AuxiliaryReader:
+def _classes(table: Path, names: Sequence[str]) -> FrameReader:
     aliases = dict.fromkeys((*FRAME_ALIASES, "name"), "file") | {"class": "label"}
     labels: dict[str, int] = {}
     classes = ClassNames(names)

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 
 from edgeyard.data import frames, images
+from edgeyard.data.auxiliary import AuxiliaryInput
+from edgeyard.data.images import FrameReader
+from edgeyard.data.options import DataOptions
 from edgeyard.data.tables import FRAME_ALIASES, read_table
 from edgeyard.errors import InputError, first_line, format_list
 from edgeyard.manifest import FrameSpec
@@ -35,16 +38,36 @@ def read_radar(path: Path) -> np.ndarray:
     return points
 
 
-def radar_source(path: Path, names: Iterable[str] | None) -> images.AuxiliaryReader:
-    """A folder of files named as the frames, a CSV with a frame column, or one file for all."""
-    if path.is_dir() or path.suffix.lower() == ".npy":
-        return images.by_frame(path, SUFFIXES, read_radar, "radar")
-    returns = _read_by_frame(path)
-    if None in returns:
-        return lambda name, shape: returns[None]
-    if names is not None:
-        _check_coverage(path, returns.keys(), {images.frame_key(name) for name in names})
-    return lambda name, shape: returns.get(images.frame_key(name), _NO_RETURNS)
+class Radar(AuxiliaryInput):
+    """From a folder of files named after the frames, a CSV with a frame column, or one file."""
+
+    name = option = "radar"
+    beside = ("radar",)
+    missing = (
+        "This model needs radar for each frame. Give --radar a CSV file or a folder of "
+        "them, or keep them in radar/ beside image/."
+    )
+
+    def reader(self, source: Any, options: DataOptions, names: Iterable[str] | None) -> FrameReader:
+        if source.is_dir() or source.suffix.lower() == ".npy":
+            return images.by_frame(source, SUFFIXES, read_radar, "radar")
+        returns = _read_by_frame(source)
+        if None in returns:
+            return lambda name, shape: returns[None]
+        if names is not None:
+            _check_coverage(source, returns.keys(), {images.frame_key(name) for name in names})
+        return lambda name, shape: returns.get(images.frame_key(name), _NO_RETURNS)
+
+    def feeds(self, value: Any, shape: tuple[int, ...], frame: FrameSpec) -> dict[str, np.ndarray]:
+        return {self.name: radar_map(value, shape, frame)[None]}
+
+    def example(self, height: int, width: int) -> np.ndarray:
+        low, high = (0, 0, 2, -5, 2), (width, height, 150, 5, 30)
+        return np.random.RandomState(0).uniform(low, high, (200, 5))
+
+    def warp(self, value: Any, matrix: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        points = _points_in_view(value, shape)
+        return np.hstack([points[:, :2] @ matrix[:, :2].T + matrix[:, 2], points[:, 2:]])
 
 
 def _read_by_frame(path: Path) -> dict[str | None, np.ndarray]:
@@ -61,7 +84,7 @@ def _read_by_frame(path: Path) -> dict[str | None, np.ndarray]:
 
 
 def _check_coverage(path: Path, listed: Set[str | None], keys: set[str]) -> None:
-    """A frame can have no returns, but a table that names frames another way must not pass."""
+    """Warn of frames with no returns, and refuse a table that matches no frame at all."""
     if keys.isdisjoint(listed):
         raise InputError(
             f"{path} is for the frames {format_list(listed)}, and these are "
@@ -75,7 +98,7 @@ def _check_coverage(path: Path, listed: Set[str | None], keys: set[str]) -> None
         )
 
 
-def points_in_view(radar: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _points_in_view(radar: Any, shape: tuple[int, ...]) -> np.ndarray:
     points = _points(
         read_radar(Path(radar)) if isinstance(radar, str | os.PathLike) else radar, shape
     )
@@ -86,8 +109,8 @@ def points_in_view(radar: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def radar_map(radar: Any, shape: tuple[int, ...], spec: FrameSpec) -> np.ndarray:
-    """Range, velocity and power as (3, H, W), placed as a frame of that shape is."""
-    points, place = points_in_view(radar, shape), frames.placement(shape, spec)
+    """Range, velocity and power as (3, H, W), fitted to the model's input like the frame."""
+    points, place = _points_in_view(radar, shape), frames.placement(shape, spec)
     columns = (points[:, 0] * place.width / shape[1]).astype(int) + place.left
     rows = (points[:, 1] * place.height / shape[0]).astype(int) + place.top
     # Where returns share a pixel the nearest is kept, whatever their order in the file.

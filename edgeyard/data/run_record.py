@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from edgeyard import storage
+from edgeyard.data import images
+from edgeyard.errors import InputError
 from edgeyard.storage import folders
 
 RECORD = "run.json"
@@ -39,3 +41,27 @@ def unchanged_files(folder: Path, under: str = "") -> set[str]:
         and not path.is_symlink()
         and storage.sha256(path) == digest
     }
+
+
+def is_from_a_run(masks: Path) -> bool:
+    """Whether a folder of masks holds a run's predictions, and so no labels."""
+    masks = masks.absolute()
+    record = read_record(masks.parent) if masks.name == "masks" else None
+    if record is None:
+        return False
+    found = {f"masks/{path.name}" for path in images.files_by_name(masks, images.SUFFIXES).values()}
+    if "files" in record:
+        predicted = unchanged_files(masks.parent, "masks/")
+        problem = (
+            "holds both predictions and other masks" if predicted and found - predicted else ""
+        )
+    else:  # version 1 lists no files, but always drew overlays beside its masks
+        predicted = set()
+        drawn = any((masks.parent / name).exists() for name in ("overlays", "overlay.mp4"))
+        problem = "may hold predictions" if found and drawn else ""
+    if problem:
+        raise InputError(
+            f"{masks} {problem}, by the {RECORD} beside it. If all of them are labels, delete "
+            f"{RECORD}. If not, move the predictions away."
+        )
+    return bool(predicted)

@@ -2,23 +2,27 @@
 
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from edgeyard.data import coco, data_sets, images, labels, radar, video
+from edgeyard.data import data_sets, images, video
+from edgeyard.data.auxiliary import AuxiliaryInput
 from edgeyard.data.bit_depth import BitDepth
 from edgeyard.data.data_sets import beside
-from edgeyard.data.horizon import MODS_LISTING, horizon_source
-from edgeyard.data.images import AuxiliaryReader
+from edgeyard.data.images import FrameReader
+from edgeyard.data.labels import Labels
 from edgeyard.data.options import DataOptions
-from edgeyard.data.synthetic import Purpose, SyntheticSamples
+from edgeyard.data.synthetic import Purpose, SyntheticScenes, is_synthetic
 from edgeyard.errors import InputError, first_line
-from edgeyard.tasks.base import FrameTask, Task
+from edgeyard.manifest import FrameSpec
+
+if TYPE_CHECKING:
+    from edgeyard.data.coco import Entry
 
 _ARRAYS = (".npy", ".npz")
 _SURVEYED_FOR_DEPTH = 64
@@ -34,75 +38,89 @@ class Sample:
     truth: dict[str, Any] | None = None
 
 
+class SampleFormat(Protocol):
+    """What a task declares about its samples."""
+
+    input_names: tuple[str, ...]
+    # None for a model that takes arrays and no frames.
+    frame: FrameSpec | None
+    auxiliary: tuple[AuxiliaryInput, ...]
+    labels: Labels
+
+    def preprocess(self, inputs: Mapping[str, Any]) -> object:
+        """Raise `InputError` if the inputs do not fit the model."""
+
+
 class Samples:
     """Named samples, read one at a time. `purpose` keeps synthetic scenes for each use apart."""
 
     def __init__(
         self,
         path: Path,
-        task: Task,
-        extras: DataOptions | None = None,
+        task: SampleFormat,
+        options: DataOptions | None = None,
         purpose: Purpose = "evaluate",
     ) -> None:
-        self._path, self._task, extras = path, task, extras or DataOptions()
-        self._spec = task.spec if isinstance(task, FrameTask) else None
+        self._path, self._task, options = path, task, options or DataOptions()
         self.description = os.fsencode(path.absolute().name).decode(errors="replace")
         self.video_fps: float | None = None
         self._video: video.Video | None = None
-        self._depth = BitDepth(extras.bit_depth, self._survey_levels)
+        self._depth = BitDepth(options.bit_depth, self._survey_levels)
         self._files: list[tuple[str, Path]] = []
         self._masks: Path | None = None
-        self._annotated: list[coco.Entry] = []
-        self._synthetic = SyntheticSamples.named(path, task, purpose)
-        require_taken(task, extras)
-        if self._synthetic:
-            if extras != DataOptions():
-                raise InputError("Synthetic scenes come whole. Give --data synthetic alone.")
+        self._annotated: list[Entry] = []
+        self._synthetic: SyntheticScenes | None = None
+        require_taken(task, options)
+        if is_synthetic(path):
+            self._synthetic = SyntheticScenes(path, task.frame, task.labels, purpose)
+            if options != DataOptions():
+                raise InputError("Synthetic scenes hold every input. Give --data synthetic alone.")
             self.count, self.description = self._synthetic.count, "synthetic scenes"
             return
         if not path.exists():
             raise InputError(f"{path} does not exist. Check the path.")
-        extras = self._index(extras)
-        if extras.split and not self._annotated:
+        options = self._index(options)
+        if options.split and not self._annotated:
             raise InputError(f"{path} has no named splits. Leave out --split.")
-        stored_whole = self._files and all(_is_array(file) for _, file in self._files)
-        if stored_whole and extras != DataOptions():
+        only_arrays = self._files and all(_is_array(file) for _, file in self._files)
+        if only_arrays and options != DataOptions():
             raise InputError(f"The arrays in {path} hold every input. Give none beside them.")
-        own = {"image", "prompt"} if self._annotated else {"image"}
-        wanted = () if stored_whole else [name for name in task.input_names if name not in own]
-        names = [file.stem for _, file in self._files] or map(frame_name, range(self.count))
-        self._auxiliary = auxiliary_readers(path, wanted, extras, names)
+        supplied = self._annotated[0].inputs if self._annotated else ()
+        wanted = [each for each in task.auxiliary if not only_arrays and each.name not in supplied]
+        names = [file.stem for _, file in self._files] or [*map(frame_name, range(self.count))]
+        self._auxiliary = auxiliary_readers(path, wanted, options, names)
 
-    def _index(self, extras: DataOptions) -> DataOptions:
-        path, spec = self._path, self._spec
-        if spec and path.suffix.lower() in video.SUFFIXES and not path.is_dir():
+    def _index(self, options: DataOptions) -> DataOptions:
+        """Find the samples. Returns the options, completed from a data set's YAML file."""
+        path, takes_frames = self._path, self._task.frame is not None
+        if takes_frames and path.suffix.lower() in video.SUFFIXES and not path.is_dir():
             self._video = video.Video(path)
             self.count, self.video_fps = self._video.count, self._video.fps
-            return extras
-        if spec and path.suffix.lower() in data_sets.SUFFIXES:
+            return options
+        if takes_frames and path.suffix.lower() in data_sets.SUFFIXES:
             data_set = data_sets.read_data_set(path)
             self._files, self._masks = list(data_set.frames.items()), data_set.masks
             if not self._files:
                 raise InputError(f"{path} leads to no frames. Check its image_dir and image_list.")
-            extras = extras.model_copy(update={"horizon": extras.horizon or data_set.horizons})
-        elif spec and extras.prompt is None and (listing := coco.find(path, spec)):
-            self._annotated = coco.read_entries(listing, spec, extras.split)
-            self._files = [(entry.name, entry.file) for entry in self._annotated]
+            options = DataOptions(**data_set.auxiliary | options.model_dump(exclude_none=True))
+        elif entries := self._task.labels.entries(path, options):
+            self._annotated, self._files = entries, [(entry.name, entry.file) for entry in entries]
         else:
-            suffixes = (*images.SUFFIXES, *_ARRAYS) if spec else _ARRAYS
-            self._files = [*_find(path, suffixes, (extras.horizon, extras.radar)).items()]
-            self._masks = beside(path, "masks")
+            suffixes = (*images.SUFFIXES, *_ARRAYS) if takes_frames else _ARRAYS
+            self._files = [*_find(path, suffixes, options.data_paths).items()]
+            self._masks = beside(path, data_sets.MASKS)
         self.count = len(self._files)
-        return extras
+        return options
 
     @cached_property
-    def _labels(self) -> AuxiliaryReader | None:
-        if not self._spec or not self._files:
+    def _labels(self) -> FrameReader | None:
+        if not self._files:
             return None
-        return labels.find(self._spec, self._path, self._files[0][1].parent, self._masks)
+        return self._task.labels.reader(self._path, self._files[0][1].parent, self._masks)
 
     @property
     def labelled(self) -> bool:
+        """Whether the samples have labels for this task."""
         return bool(self._synthetic or self._annotated or self._labels)
 
     @property
@@ -115,7 +133,7 @@ class Samples:
         return [index for index, entry in enumerate(self._annotated) if entry.split == name]
 
     def frame_boundary(self, indices: Sequence[int], cut: int) -> int:
-        """`cut`, moved back until it parts no frame's prompts."""
+        """Move `cut` back, so that all the samples of one frame stay on the same side of it."""
         files = self._files
         while cut and files and files[indices[cut]][1] == files[indices[cut - 1]][1]:
             cut -= 1
@@ -125,7 +143,7 @@ class Samples:
         return ((sample.name, sample.inputs) for sample in self.read())
 
     def read(self, indices: Iterable[int] | None = None, truth: bool = False) -> Iterator[Sample]:
-        """Those samples, or all. A video gives them in its own order."""
+        """Read the samples at `indices`, or all of them. A video gives them in its own order."""
         if self._video:
             for index, levels in self._video.frames(None if indices is None else set(indices)):
                 name, frame = frame_name(index), self._depth.to_uint8(levels, self._path)
@@ -133,7 +151,9 @@ class Samples:
             return
         for index in range(self.count) if indices is None else indices:
             if self._synthetic:
-                yield Sample(f"synthetic_{index:06d}", *self._synthetic[index])
+                scene = self._synthetic[index]
+                inputs = {name: scene.inputs[name] for name in self._task.input_names}
+                yield Sample(f"synthetic_{index:06d}", inputs, self._task.labels.of_scene(scene))
             else:
                 yield self._from_file(index, truth)
 
@@ -145,15 +165,15 @@ class Samples:
             inputs = self._with_auxiliary(path.stem, images.read_frame(path, self._depth))
         if self._annotated:
             entry = self._annotated[index]
-            inputs |= {"prompt": entry.prompt} if entry.prompt else {}
+            inputs |= entry.inputs
             return Sample(name, inputs, entry.truth(inputs["image"].shape) if truth else None)
         if truth and self._labels:
             return Sample(name, inputs, self._labels(name, inputs["image"].shape))
         return Sample(name, inputs)
 
     def _with_auxiliary(self, name: str, frame: np.ndarray) -> dict[str, Any]:
-        further = {key: read(name, frame.shape) for key, read in self._auxiliary.items()}
-        return {"image": frame, **further}
+        auxiliary = {key: read(name, frame.shape) for key, read in self._auxiliary.items()}
+        return {"image": frame, **auxiliary}
 
     def _survey_levels(self) -> Iterator[np.ndarray]:
         indices = spread(range(self.count), _SURVEYED_FOR_DEPTH)
@@ -182,7 +202,7 @@ def frame_name(index: int) -> str:
 
 
 def spread(indices: Sequence[int], most: int) -> Sequence[int]:
-    """Up to `most` of them, at even steps through all."""
+    """Pick up to `most` of the indices, evenly spaced."""
     if len(indices) <= most:
         return indices
     return [indices[step * len(indices) // most] for step in range(most)]
@@ -192,7 +212,7 @@ def _is_array(path: Path) -> bool:
     return path.suffix.lower() in _ARRAYS
 
 
-def _find(path: Path, suffixes: tuple[str, ...], given: Iterable[Path | None]) -> dict[str, Path]:
+def _find(path: Path, suffixes: tuple[str, ...], given: Iterable[Path]) -> dict[str, Path]:
     if path.is_file():
         files = {path.stem: path} if path.suffix.lower() in suffixes else {}
     else:
@@ -209,37 +229,26 @@ def _find(path: Path, suffixes: tuple[str, ...], given: Iterable[Path | None]) -
     return files
 
 
-def require_taken(task: Task, extras: DataOptions) -> None:
-    for name, option in (("imu", "horizon"), ("radar", "radar"), ("prompt", "prompt")):
-        if getattr(extras, option) is not None and name not in task.input_names:
-            raise InputError(f"This model takes no {option}. Leave out --{option}.")
+def require_taken(task: SampleFormat, options: DataOptions) -> None:
+    """Refuse the option of an auxiliary input that the model does not take."""
+    for each in data_sets.AUXILIARY_INPUTS:
+        if getattr(options, each.option) is not None and each.name not in task.input_names:
+            raise InputError(f"This model takes no {each.option}. Leave out --{each.option}.")
 
 
 def auxiliary_readers(
-    path: Path, wanted: Sequence[str], extras: DataOptions, names: Iterable[str] | None = None
-) -> dict[str, AuxiliaryReader]:
-    """A reader for each wanted input. `names` are the frames', where they are known."""
-    readers: dict[str, AuxiliaryReader] = {}
-    if "imu" in wanted:
-        horizon = extras.horizon or beside(path, MODS_LISTING) or beside(path, "imus")
-        if horizon is None:
-            raise InputError(
-                "This model needs the horizon for each frame. Give --horizon a folder of masks, "
-                "one mask, or a CSV of roll and pitch; or keep masks in imus/ beside images/."
-            )
-        readers["imu"] = horizon_source(horizon, extras.intrinsics)
-    if "radar" in wanted:
-        returns = extras.radar or beside(path, "radar")
-        if returns is None:
-            raise InputError(
-                "This model needs radar for each frame. Give --radar a CSV file or a folder of "
-                "them, or keep them in radar/ beside image/."
-            )
-        readers["radar"] = radar.radar_source(returns, names)
-    if "prompt" in wanted:
-        if extras.prompt is None:
-            raise InputError(
-                "This model needs a sentence. Give one, as in --prompt 'the red buoy'."
-            )
-        readers["prompt"] = lambda name, shape: extras.prompt
+    path: Path,
+    wanted: Iterable[AuxiliaryInput],
+    options: DataOptions,
+    names: Sequence[str] | None = None,
+) -> dict[str, FrameReader]:
+    """A reader for each input: from its option, or else from beside the frames at `path`."""
+    readers = {}
+    for each in wanted:
+        source = getattr(options, each.option, None)
+        if source is None:
+            source = next(filter(None, (beside(path, name) for name in each.beside)), None)
+        if source is None:
+            raise InputError(each.missing)
+        readers[each.name] = each.reader(source, options, names)
     return readers

@@ -5,6 +5,7 @@ A model trained on small frames therefore still works on large ones.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
@@ -19,7 +20,8 @@ COLOURS = {
 }
 _FOCAL_PIXELS = 220
 _NEAREST_M, _FARTHEST_M = 10, 90
-# Outlines within a unit box. The first part bears the colour.
+_DISTANCES_M = (20, 30, 50)
+# Outlines within a unit box. The first part is painted in the thing's colour.
 _PARTS = {
     "boat": (
         [(0, 0.45), (1, 0.4), (0.85, 1), (0.08, 1)],
@@ -34,6 +36,8 @@ _PARTS = {
 
 @dataclass(frozen=True)
 class Thing:
+    """A boat or a buoy in a scene."""
+
     kind: str
     colour: str
     metres: float
@@ -43,11 +47,12 @@ class Thing:
 
     @property
     def window(self) -> tuple[slice, slice]:
+        """Its box, as an index into the frame."""
         return slice(self.box[1], self.box[3]), slice(self.box[0], self.box[2])
 
 
 class Scene:
-    """The same generator state gives the same scene."""
+    """A frame with its labels and auxiliary inputs. The same random state gives the same scene."""
 
     def __init__(self, random: np.random.RandomState, height: int, width: int) -> None:
         self._random, self._size = random, (height, width)
@@ -68,9 +73,16 @@ class Scene:
         grain = random.uniform(1, 6) * self._noise(1, 1)[..., None]
         lit = cv2.GaussianBlur(self._canvas, (3, 3), 0.5) * random.uniform(0.7, 1.1) + grain
         self.image = lit.clip(0, 255).astype(np.uint8)
+        self.prompt, self.referred = self._sentence()
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The frame and every auxiliary input, by the runner's names for them."""
+        auxiliary = {"imu": self.horizon, "radar": self.radar, "prompt": self.prompt}
+        return {"image": self.image, **auxiliary}
 
     def _noise(self, tall: float, wide: float) -> np.ndarray:
-        """From -1 to 1, in patches of about that size."""
+        """Smooth noise from -1 to 1, in patches of about that size."""
         height, width = self._size
         coarse = self._random.uniform(-1, 1, (int(height / tall) + 2, int(width / wide) + 2))
         return cv2.resize(coarse.astype(np.float32), (width, height))
@@ -117,7 +129,7 @@ class Scene:
 
     def _place_things(self) -> None:
         random, (height, width) = self._random, self._size
-        # It varies, so that the picture alone does not give distances away.
+        # The distance at the bottom edge varies, so that the image alone does not give distances.
         at_the_bottom_m = random.uniform(5, 10)
         wanted = random.randint(3, 6) + width // 200
         for _ in range(8 * wanted):
@@ -171,6 +183,21 @@ class Scene:
             places = np.column_stack([columns[hit], rows[hit]]) + thing.box[:2] + 0.5
             points.append(np.hstack([places, measured]))
         return np.vstack(points)
+
+    def _sentence(self) -> tuple[str, list[Thing]]:
+        """A sentence that refers to at least one thing, and all the things that it refers to."""
+        random = self._random
+        chosen, form = self.things[random.randint(len(self.things))], random.uniform()
+        alike = [thing for thing in self.things if thing.kind == chosen.kind]
+        if form < 0.1:
+            return f"all {chosen.kind}s", alike
+        if form < 0.6:
+            meant = [thing for thing in alike if thing.colour == chosen.colour]
+            return f"the {chosen.colour} {chosen.kind}{'s' * (len(meant) > 1)}", meant
+        limit = _DISTANCES_M[random.randint(len(_DISTANCES_M))]
+        near = chosen.metres < limit
+        meant = [thing for thing in alike if (thing.metres < limit) == near]
+        return f"{chosen.kind}s {'closer' if near else 'farther'} than {limit} m", meant
 
 
 def _touch(a: tuple[int, ...], b: tuple[int, ...], gap: int = 3) -> bool:

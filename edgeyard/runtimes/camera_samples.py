@@ -14,16 +14,16 @@ from edgeyard.tasks.base import Task
 
 
 class CameraSamples(Samples):
-    """Named as a video's frames are. Made first, so that bad extras cost no start of a device."""
+    """A camera's frames, numbered like a video's. It checks the options before a device starts."""
 
-    def __init__(self, task: Task, extras: DataOptions, count: int | None) -> None:
-        require_taken(task, extras)
-        if extras.bit_depth:
+    def __init__(self, task: Task, options: DataOptions, count: int | None) -> None:
+        require_taken(task, options)
+        if options.bit_depth:
             raise InputError("The camera gives 8 bits. Leave out --bit-depth.")
         self.frames: Iterable[np.ndarray] = ()
         self.count, self.video_fps = count or 0, None
-        # No folder lies beside a camera, so each further input must be given.
-        self._auxiliary = auxiliary_readers(Path(os.devnull), task.input_names, extras)
+        # No folder lies beside a camera, so each auxiliary input needs its option.
+        self._auxiliary = auxiliary_readers(Path(os.devnull), task.auxiliary, options)
 
     @property
     def place(self) -> Path:

@@ -21,18 +21,23 @@ HIGHLIGHT = (255, 64, 64)
 
 
 class BoxTask(FrameTask):
+    """A task whose answer has `boxes` and their `scores`."""
+
     headline: str
+    # Whether the answer also has a mask to score.
+    has_masks = False
+    needs_whole_frame = True
 
     @abstractmethod
-    def _answer(self, outputs: Tensors, shape: tuple[int, ...], least: float) -> dict[str, Any]:
-        """With the boxes that score `least` or more, best first."""
+    def _answer(self, outputs: Tensors, shape: tuple[int, ...], min_score: float) -> dict[str, Any]:
+        """The answer, with the boxes that reach `min_score`, best first."""
 
     def postprocess(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         return self._answer(outputs, np.shape(inputs["image"]), self.spec.min_score)
 
     def to_score(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
-        least = min(LEAST_SCORED, self.spec.min_score)
-        return self._answer(outputs, np.shape(inputs["image"]), least)
+        min_score = min(LEAST_SCORED, self.spec.min_score)
+        return self._answer(outputs, np.shape(inputs["image"]), min_score)
 
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
         truth: dict[str, Any] = self.postprocess(outputs, inputs)
@@ -45,7 +50,7 @@ class BoxTask(FrameTask):
     def scorer(self, danger_zone: np.ndarray | None = None) -> Scorer:
         from edgeyard.tasks.metrics.boxes import BoxScorer
 
-        return BoxScorer(self.headline, self.spec.min_score, self.spec.kind == "grounding")
+        return BoxScorer(self.headline, self.spec.min_score, self.has_masks)
 
     def forecaster(self) -> Forecaster:
         from edgeyard.tasks.metrics.box_forecast import BoxForecaster
@@ -77,13 +82,14 @@ class BoxTask(FrameTask):
             left, top, right, bottom = map(round, box)
             cv2.rectangle(picture, (left, top), (right, bottom), HIGHLIGHT, 2)
             shown = f"{label} {score:.2f}" if column == "class" else f"{score:.2f}"
-            write(picture, shown, (left, max(12, top - 4)))
+            draw_text(picture, shown, (left, max(12, top - 4)))
             rows.append((name, label, round(score, 4), *(round(x, 1) for x in box)))
         folder.save_overlay(name, picture)
         folder.add_rows(("frame", column, "score", "left", "top", "right", "bottom"), rows)
 
 
-def write(picture: np.ndarray, text: str, corner: tuple[int, int]) -> None:
+def draw_text(picture: np.ndarray, text: str, corner: tuple[int, int]) -> None:
+    """Draw white text on black, with its bottom left at `corner`."""
     font, scale = cv2.FONT_HERSHEY_SIMPLEX, max(0.4, picture.shape[0] / 1200)
     (width, height), below = cv2.getTextSize(text, font, scale, 1)
     far = (corner[0] + width, corner[1] + below)

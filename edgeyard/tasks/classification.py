@@ -1,10 +1,11 @@
-"""One class for a frame."""
+"""Classification: one class for a frame."""
 
 from typing import Any
 
 import numpy as np
 
 from edgeyard.bundle import Tensors
+from edgeyard.data.labels import ClassLabels
 from edgeyard.tasks.base import FrameTask, Inputs
 from edgeyard.tasks.metrics.base import Scorer
 from edgeyard.tasks.metrics.classes import ClassScorer
@@ -14,6 +15,13 @@ from edgeyard.tasks.outputs import OutputFolder
 
 
 class Classification(FrameTask):
+    """Answers with `logits`: one for each class, or the features of a model with no head."""
+
+    label_type = ClassLabels
+    class_logits = True
+    output_form, output_rank = "logits of 1xCLASSES", 2
+    objective = "edgeyard.training.objectives:ClassificationObjective"
+
     def postprocess(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         scores = outputs["logits"][0]
         if len(scores) == 1 and len(self.spec.classes) == 2:  # it is the second class's score

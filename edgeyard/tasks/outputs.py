@@ -15,7 +15,6 @@ from PIL import Image, PngImagePlugin
 
 from edgeyard import storage
 from edgeyard.bundle import Tensors
-from edgeyard.data import images
 from edgeyard.data.run_record import RECORD, read_record, unchanged_files, write_record
 from edgeyard.data.tables import inert
 from edgeyard.errors import InputError
@@ -26,30 +25,6 @@ log = logging.getLogger("edgeyard")
 _MODS_BGR = np.array([(0, 0, 0), (0, 0, 255), (0, 255, 0)], np.uint8)
 # The fields of a record that say what gave the answers.
 _MAKER = ("bundle_id", "emulated")
-
-
-def is_from_a_run(masks: Path) -> bool:
-    """Whether a folder of masks holds a run's predictions, and so no labels."""
-    masks = masks.absolute()
-    record = read_record(masks.parent) if masks.name == "masks" else None
-    if record is None:
-        return False
-    found = {f"masks/{path.name}" for path in images.files_by_name(masks, images.SUFFIXES).values()}
-    if "files" in record:
-        predicted = unchanged_files(masks.parent, "masks/")
-        problem = (
-            "holds both predictions and other masks" if predicted and found - predicted else ""
-        )
-    else:  # version 1 lists no files, but always drew overlays beside its masks
-        predicted = set()
-        drawn = any((masks.parent / name).exists() for name in ("overlays", "overlay.mp4"))
-        problem = "may hold predictions" if found and drawn else ""
-    if problem:
-        raise InputError(
-            f"{masks} {problem}, by the {RECORD} beside it. If all of them are labels, delete "
-            f"{RECORD}. If not, move the predictions away."
-        )
-    return bool(predicted)
 
 
 class OutputFolder:

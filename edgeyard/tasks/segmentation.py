@@ -1,6 +1,5 @@
-"""A class for each pixel."""
+"""Segmentation: a class for each pixel."""
 
-import colorsys
 from typing import Any
 
 import cv2
@@ -8,6 +7,9 @@ import numpy as np
 
 from edgeyard.bundle import Tensors
 from edgeyard.data import frames
+from edgeyard.data.auxiliary import AuxiliaryInput
+from edgeyard.data.horizon import Horizon
+from edgeyard.data.labels import PALETTE, MaskLabels
 from edgeyard.errors import InputError
 from edgeyard.manifest import TaskSpec
 from edgeyard.tasks.base import Files, FrameTask, Inputs
@@ -20,58 +22,47 @@ from edgeyard.tasks.metrics.forecast import (
     to_logits,
 )
 from edgeyard.tasks.metrics.masks import MaskScorer
+from edgeyard.tasks.model_output import ModelOutput
 from edgeyard.tasks.outputs import OutputFolder
 
 MOST_CLASSES = 255
-# The label of a pixel that is neither learnt from nor scored.
-IGNORED = 255
-# WaSR's colours for obstacle, water and sky, then hues spaced by the golden ratio.
-PALETTE = np.array(
-    [(247, 195, 37), (41, 167, 224), (90, 75, 164)]
-    + [np.multiply(colorsys.hsv_to_rgb(n * 0.618 % 1, 0.7, 0.9), 255) for n in range(253)],
-    np.uint8,
-)
 
 
 class Segmentation(FrameTask):
+    """Answers with `mask`, the class of each pixel of the frame."""
+
+    label_type = MaskLabels
+    needs_whole_frame = class_logits = has_danger_zone = True
+    output_form, output_rank = "logits of 1xCLASSESxHxW", 4
+    objective = "edgeyard.training.objectives:SegmentationObjective"
+
     def __init__(self, spec: TaskSpec, files: Files) -> None:
         super().__init__(spec, files)
-        self.require_whole_frame()
         if len(spec.classes) > MOST_CLASSES:
             raise InputError(f"A mask holds up to {MOST_CLASSES} classes. Use fewer.")
-        if spec.horizon:
-            self.input_names = ("image", "imu")
 
-    def _preprocess(self, inputs: Inputs) -> dict[str, np.ndarray]:
-        feeds = super()._preprocess(inputs)
-        if self.spec.horizon:
-            feeds["imu"] = self._horizon(inputs["imu"], np.shape(inputs["image"]))[None, None]
-        return feeds
+    @staticmethod
+    def auxiliary_inputs(spec: TaskSpec) -> tuple[AuxiliaryInput, ...]:
+        return (Horizon(),) if spec.horizon else ()
 
-    def _horizon(self, given: Any, frame_shape: tuple[int, ...]) -> np.ndarray:
-        mask = np.squeeze(given)
-        if mask.ndim != 2 or mask.dtype.kind not in "biuf":
-            raise InputError(
-                f"Expected imu as a mask of shape (H, W), non-zero below the horizon, and got "
-                f"shape {np.shape(given)}. edgeyard.horizon_mask makes one from roll and pitch."
-            )
-        mask = (mask != 0).view(np.uint8)
-        if self.spec.frame.fit != "stretch":
-            mask = cv2.resize(mask, frame_shape[1::-1], interpolation=cv2.INTER_NEAREST)
-        return np.ascontiguousarray(frames.fit(mask, self.spec.frame, "nearest"))
+    def described_by(self, output: ModelOutput) -> TaskSpec:
+        spec, sample = super().described_by(output), output.sample
+        if sample.shape[1] == 1 and not spec.sigmoid and sample.min() >= 0 and sample.max() <= 1:
+            raise self._wrong_form(output)  # it may be a probability, though no sigmoid shows
+        return spec
 
     def postprocess(self, outputs: Tensors, inputs: Inputs) -> dict[str, np.ndarray]:
         shape = np.shape(inputs["image"])
         first, *others = self._planes(outputs)
-        # A running maximum over each class's lead on the first: NumPy's argmax across planes is
-        # several times slower, and enlarging is linear, so the first plane need not be enlarged.
+        # A running maximum of each class's margin over the first. NumPy's argmax across planes is
+        # several times slower, and upsampling is linear, so the first plane is never upsampled.
         mask = np.zeros(shape[:2], np.uint8)
         best: Any = 0
         for index, plane in enumerate(others, 1):
-            lead = frames.to_frame(plane - first, shape, self.spec.frame)
-            np.maximum(mask, (lead > best).view(np.uint8) * np.uint8(index), out=mask)
+            margin = frames.to_frame(plane - first, shape, self.spec.frame)
+            np.maximum(mask, (margin > best).view(np.uint8) * np.uint8(index), out=mask)
             if index < len(others):
-                best = np.maximum(lead, best, out=lead)
+                best = np.maximum(margin, best, out=margin)
         return {"mask": mask}
 
     def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None:
@@ -91,24 +82,16 @@ class Segmentation(FrameTask):
             shape, logits = np.shape(inputs["image"]), self._planes(outputs)
             best = second = np.full(shape[:2], -np.inf, np.float32)
             for plane in logits:
-                enlarged = frames.to_frame(plane, shape, self.spec.frame)
-                second = np.maximum(second, np.minimum(best, enlarged))
-                best = np.maximum(best, enlarged)
+                upsampled = frames.to_frame(plane, shape, self.spec.frame)
+                second = np.maximum(second, np.minimum(best, upsampled))
+                best = np.maximum(best, upsampled)
             if logits.min() >= 0 and logits.max() <= 1:
                 best, second = to_logits(np.array([best, second]), is_softmax(logits))
             truth |= {"lead": best - second, "sure": sure_pixels(best - second)}
         return truth
 
-    def example(self, size: tuple[int, int] | None = None) -> dict[str, Any]:
-        sample = super().example(size)
-        if self.spec.horizon:
-            height, width = sample["image"].shape[:2]
-            rows, columns = np.ogrid[:height, :width]
-            sample["imu"] = (rows / height > 0.35 + 0.15 * columns / width).astype(np.uint8)
-        return sample
-
     def _planes(self, outputs: Tensors) -> np.ndarray:
-        """One for each class. A single plane is the second class's logit or probability."""
+        """One plane of scores for each class. A model's only plane scores the second class."""
         scores = outputs["logits"][0]
         if len(scores) > 1:
             return scores

@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from edgeyard.data import frames
+from edgeyard.data.labels import IGNORED
 from edgeyard.data.samples import Samples
 from edgeyard.errors import InputError
 from edgeyard.manifest import FrameSpec
 from edgeyard.models.backbones import STRIDES
 from edgeyard.tasks.base import FrameTask
-from edgeyard.tasks.segmentation import IGNORED
 from edgeyard.training.augment import augmented
 
 # CenterNet sizes each peak so that a box centred anywhere on it keeps about this IoU.
@@ -43,7 +43,8 @@ class Examples(Dataset):
     def _example(self, index: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         (sample,) = self.samples.read([index], truth=True)
         if self.augment:
-            sample = augmented(sample, np.random.RandomState(torch.randint(2**31, ()).item()))
+            random = np.random.RandomState(torch.randint(2**31, ()).item())
+            sample = augmented(sample, self.task.auxiliary, random)
         truth, frame, shape = sample.truth or {}, self.task.spec.frame, sample.inputs["image"].shape
         inputs = self.task.source_inputs(sample.inputs)
         inputs = {name: x[0].copy() for name, x in inputs.items()}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pkgutil
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -26,7 +27,6 @@ from edgeyard.tasks import frame_task
 from edgeyard.tasks.base import FrameTask
 from edgeyard.training.batches import Examples, collate
 from edgeyard.training.learner import OPTIMIZERS, Learner
-from edgeyard.training.objectives import OBJECTIVES
 from edgeyard.training.saving import AtomicCheckpointIO, BestCheckpoint, FolderLock
 from edgeyard.training.subject import create_subject
 
@@ -86,11 +86,11 @@ def train(
     )
     assert record.task is not None
     task = frame_task(record.task, lambda _: tokenizer_file(None, record.tokenizer))
-    objective = OBJECTIVES[task.spec.kind](task.spec)
+    objective = pkgutil.resolve_name(task.objective)(task.spec)
     given: dict[str, Any] = {k: v for k, v in (asked | {"optimizer": optimizer}).items() if v}
     plan = replace(objective.schedule, **given)
-    extras = DataOptions(bit_depth=bit_depth)
-    training, validation = _split(Path(data), Path(val_data) if val_data else None, task, extras)
+    reading = DataOptions(bit_depth=bit_depth)
+    training, validation = _split(Path(data), Path(val_data) if val_data else None, task, reading)
     if len(training) < 2 * devices * nodes:  # a norm needs two samples
         raise InputError(f"{data} leaves {len(training)} samples to train on. Add more.")
     log.info(
@@ -156,12 +156,12 @@ def _last_checkpoint(out: Path, resume: bool) -> Path | None:
 
 
 def _split(
-    data: Path, val_data: Path | None, task: FrameTask, extras: DataOptions
+    data: Path, val_data: Path | None, task: FrameTask, reading: DataOptions
 ) -> tuple[Examples, Examples]:
     """By --val-data, by the data's own splits, or else its last tenth."""
-    samples = Samples(data, task, extras, "train")
+    samples = Samples(data, task, reading, "train")
     apart = val_data or (data if is_synthetic(data) else None)
-    others = Samples(apart, task, extras, "validate") if apart else samples
+    others = Samples(apart, task, reading, "validate") if apart else samples
     for each in (samples, others):
         if not each.labelled:
             raise InputError(f"{each.description} has no labels. docs/training.md has the layouts.")

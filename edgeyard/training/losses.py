@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.ops import complete_box_iou_loss
 
-from edgeyard.tasks.segmentation import IGNORED
+from edgeyard.data.labels import IGNORED
 
 FEWEST_CELLS = 5
 

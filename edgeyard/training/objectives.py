@@ -1,4 +1,4 @@
-"""What each task learns from a batch, and its paper's settings."""
+"""Each task's loss, and the training settings of its paper."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +15,8 @@ Batch = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Schedule:
+    """The optimiser and the learning-rate schedule."""
+
     optimizer: str
     lr: float
     decay: Literal["polynomial", "cosine"]
@@ -38,11 +40,13 @@ class Objective(nn.Module):
         self.spec = spec
 
 
-def _enlarged(logits: Tensor, labels: Tensor) -> Tensor:
+def _upsampled(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.interpolate(logits.float().contiguous(), labels.shape[1:], mode="bilinear")
 
 
-class Segmentation(Objective):
+class SegmentationObjective(Objective):
+    """WaSR's loss: focal loss, plus the separation of water's features from obstacles'."""
+
     schedule = Schedule(
         "rmsprop", 1e-5, "polynomial", 200, weight_decay=1e-6, backbone_share=0.1, patience=20
     )
@@ -53,14 +57,16 @@ class Segmentation(Objective):
         with model.backbone.register_forward_hook(lambda _, __, found: stages.extend(found)):
             logits = model(**inputs)
         labels, classes = targets["mask"].long(), self.spec.classes
-        loss = losses.focal(_enlarged(logits, labels), labels)
+        loss = losses.focal(_upsampled(logits, labels), labels)
         if "water" not in classes or "obstacle" not in classes:
             return loss
         water, obstacle = (labels == classes.index(name) for name in ("water", "obstacle"))
         return loss + self.SEPARATION * losses.separation(stages[2].float(), water, obstacle)
 
 
-class Grounding(Objective):
+class GroundingObjective(Objective):
+    """NanoMVG's loss: box and mask terms, weighted by their learned uncertainty."""
+
     schedule = Schedule("sgd", 1e-3, "cosine", 80, momentum=0.937, weight_decay=5e-4)
     OFFSET = 0.1
 
@@ -75,20 +81,15 @@ class Grounding(Objective):
         shift, size = losses.offset_and_size(*rows)
         boxes = losses.centre_focal(heatmap, targets["heatmap"]) + self.OFFSET * shift + size
         labels = targets["mask"].long()
-        logits = _enlarged(mask_logits, labels)
+        logits = _upsampled(mask_logits, labels)
         masks = losses.dice(logits, labels) + losses.focal(logits, labels)
         return losses.by_uncertainty(torch.stack([boxes, masks]), self.log_sigma)
 
 
-class Classification(Objective):
+class ClassificationObjective(Objective):
+    """Cross-entropy."""
+
     schedule = Schedule("adamw", 3e-4, "cosine", 30, batch_size=32)
 
     def forward(self, model: nn.Module, inputs: Batch, targets: Batch) -> Tensor:
         return functional.cross_entropy(model(inputs["image"]), targets["label"])
-
-
-OBJECTIVES: dict[str, type[Objective]] = {
-    "segmentation": Segmentation,
-    "grounding": Grounding,
-    "classification": Classification,
-}

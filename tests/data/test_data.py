@@ -12,7 +12,8 @@ from PIL import Image
 
 from edgeyard import InputError
 from edgeyard.data.data_sets import files_of
-from edgeyard.data.horizon import horizon_mask, horizon_source
+from edgeyard.data.horizon import Horizon, horizon_mask
+from edgeyard.data.labels import PALETTE
 from edgeyard.data.options import DataOptions
 from edgeyard.data.radar import read_radar
 from edgeyard.data.samples import Samples, spread
@@ -20,7 +21,6 @@ from edgeyard.data.scenes import COLOURS, OBSTACLE, Scene
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.tasks import frame_task
 from edgeyard.tasks.outputs import OutputFolder
-from edgeyard.tasks.segmentation import PALETTE
 from tests.tasks.test_grounding import tokenizer  # noqa: F401
 
 FRAME = FrameSpec(size=(96, 128))
@@ -319,7 +319,7 @@ def test_a_mask_is_turned_upright_as_its_frame_is(tmp_path, form):
 def test_a_horizon_may_be_sharply_rolled_or_out_of_view(tmp_path, roll, pitch):
     mask = horizon_mask((48, 64), roll, pitch, (60, 60, 32, 24))
     save(tmp_path / "1.png", mask)
-    assert np.array_equal(horizon_source(tmp_path, None)("1", (48, 64)), mask)
+    assert np.array_equal(Horizon().reader(tmp_path, DataOptions(), None)("1", (48, 64)), mask)
 
 
 BELOW = horizon_mask((48, 64), 10, 5, (60, 60, 32, 24)) * 255
@@ -338,7 +338,7 @@ def test_horizon_masks_that_would_mislead_are_refused(tmp_path, given, mask, mes
     save(tmp_path / "1.png", mask)
     (tmp_path / "imu_mapping.txt").write_text("frames/1.jpg 1.png\n")
     with pytest.raises(InputError, match=message):
-        horizon_source(tmp_path / given, None)("1", (48, 64))
+        Horizon().reader(tmp_path / given, DataOptions(), None)("1", (48, 64))
 
 
 @pytest.mark.parametrize(
@@ -348,7 +348,7 @@ def test_horizon_masks_that_would_mislead_are_refused(tmp_path, given, mask, mes
 def test_unclear_lines_in_a_horizon_listing_are_refused(tmp_path, text, message):
     (tmp_path / "imu_mapping.txt").write_text(text)
     with pytest.raises(InputError, match=message):
-        horizon_source(tmp_path / "imu_mapping.txt", None)("1", (3, 4))
+        Horizon().reader(tmp_path / "imu_mapping.txt", DataOptions(), None)("1", (3, 4))
 
 
 @pytest.fixture

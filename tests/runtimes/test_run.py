@@ -11,7 +11,8 @@ from torch import nn
 
 import edgeyard
 from edgeyard.data import frames, images
-from edgeyard.data.horizon import horizon_source
+from edgeyard.data.horizon import Horizon
+from edgeyard.data.options import DataOptions
 from edgeyard.manifest import FrameSpec, Origin, TaskSpec
 from edgeyard.models.catalog import Card, _fingerprint
 from tests import support
@@ -219,7 +220,9 @@ def test_the_horizon_follows_roll_and_pitch():
 )
 def test_angles_as_spreadsheets_save_them(tmp_path, text):
     (tmp_path / "angles.csv").write_text(text, encoding="utf-8")
-    mask = horizon_source(tmp_path / "angles.csv", INTRINSICS)("007", (64, 96))
+    mask = Horizon().reader(tmp_path / "angles.csv", DataOptions(intrinsics=INTRINSICS), None)(
+        "007", (64, 96)
+    )
     assert np.array_equal(mask, edgeyard.horizon_mask((64, 96), 5, -3, INTRINSICS))
 
 
@@ -238,7 +241,9 @@ def test_angles_as_spreadsheets_save_them(tmp_path, text):
 def test_unclear_angles_are_refused(tmp_path, text, message):
     (tmp_path / "angles.csv").write_text(text)
     with pytest.raises(edgeyard.InputError, match=message):
-        horizon_source(tmp_path / "angles.csv", INTRINSICS)("007", (64, 96))
+        Horizon().reader(tmp_path / "angles.csv", DataOptions(intrinsics=INTRINSICS), None)(
+            "007", (64, 96)
+        )
 
 
 @pytest.mark.parametrize(

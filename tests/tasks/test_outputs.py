@@ -12,7 +12,8 @@ import pytest
 from PIL import Image
 
 import edgeyard
-from edgeyard.tasks.outputs import OutputFolder, is_from_a_run
+from edgeyard.data.run_record import is_from_a_run
+from edgeyard.tasks.outputs import OutputFolder
 from tests.graphs import Graph
 from tests.support import contents
 from tests.test_replacing import with_mounts

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import tensor
 
+from edgeyard.data.data_sets import AUXILIARY_INPUTS
 from edgeyard.data.samples import Sample
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.models.nanomvg.fusion import DeformableConv
@@ -81,14 +82,19 @@ def test_grounding_adds_its_terms_with_the_papers_weights():
         "mask": torch.ones(1, 1, 1),
     }
     spec = TaskSpec(kind="grounding", frame=FrameSpec(size=(4, 4)))
-    found = objectives.Grounding(spec)(lambda: (zeros[:, :1], zeros, zeros, zeros), {}, targets)
+    found = objectives.GroundingObjective(spec)(
+        lambda: (zeros[:, :1], zeros, zeros, zeros), {}, targets
+    )
     boxes = 0.25 * math.log(2) + 0.1 * 0.5 + (1 - 1 / 3 + 0.25 / 3.25)
     masks = 1 / 3 + 0.25 * math.log(2)
     assert found.item() == pytest.approx((boxes + masks) / 2, rel=1e-5)
 
 
 def test_schedules():
-    cosine, polynomial = objectives.Grounding.schedule, objectives.Segmentation.schedule
+    cosine, polynomial = (
+        objectives.GroundingObjective.schedule,
+        objectives.SegmentationObjective.schedule,
+    )
     assert (rate(cosine, 50, 100), rate(cosine, 100, 100)) == pytest.approx((0.5, 0))
     assert rate(polynomial, 50, 100) == pytest.approx(0.5**0.9)
     assert rate(cosine, 0, 100) == pytest.approx(1 / 5)
@@ -116,7 +122,8 @@ def test_augmentation_keeps_everything_on_the_same_pixels(seed, prompt):
     inputs = {"image": np.dstack([mask * 200] * 3), "imu": mask, "radar": [[22, 26, 9, 1, 2]]}
     truth = {"mask": mask, "boxes": np.array([[14.0, 20, 30, 32]])}
     sample = Sample("", inputs | ({"prompt": prompt} if prompt else {}), truth)
-    moved = augmented(sample, np.random.RandomState(seed))
+    auxiliary = [each for each in AUXILIARY_INPUTS if each.name in sample.inputs]
+    moved = augmented(sample, auxiliary, np.random.RandomState(seed))
     planes = (moved.inputs["image"][..., 0] > 100, moved.inputs["imu"], moved.truth["mask"] == 1)
     centres = [np.argwhere(plane).mean(0)[::-1] + 0.5 for plane in planes]
     centres += [moved.inputs["radar"][0, :2], moved.truth["boxes"].reshape(2, 2).mean(0)]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from edgeyard.errors import InputError, format_list
 from edgeyard.exporters.sources import output_structure
-from edgeyard.tasks.detection import HEADS
+from edgeyard.tasks.detection_head import HEADS
 
 _END_TO_END = "end-to-end"
 # How far rounding may take a score past 0 or 1.

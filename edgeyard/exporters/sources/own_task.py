@@ -20,7 +20,7 @@ from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.fold.constants import fold_constants
 from edgeyard.tasks import frame_task
-from edgeyard.tasks.detection import HEADS
+from edgeyard.tasks.detection_head import HEADS
 from edgeyard.tasks.settings import adjusted, numbered_classes
 
 # What each kind of model is most often trained with: ImageNet's normalisation, or YOLO's.
