@@ -18,7 +18,7 @@ Evaluate = Callable[[Tensors], Tensors]
 
 @dataclass(frozen=True)
 class Case:
-    """One sample to verify on: the graph's inputs, the expected outputs, and how to compare them."""
+    """One sample to verify on: its inputs, the expected outputs, and how to compare them."""
 
     name: str
     feeds: Tensors
