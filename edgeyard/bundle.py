@@ -1,6 +1,5 @@
 """A bundle on disk: opening one, and replacing one atomically."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import ValidationError
 
 from edgeyard import storage
 from edgeyard.errors import InputError
-from edgeyard.manifest import FORMAT, FORMAT_VERSION, Manifest
-from edgeyard.storage import folders
+from edgeyard.manifest import FORMAT, Manifest
+from edgeyard.storage import folders, versioned
 
 MANIFEST = "manifest.json"
 GRAPH = "model.onnx"
@@ -32,6 +30,8 @@ Tensors = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Bundle:
+    """A folder that export wrote, with its manifest."""
+
     path: Path
     manifest: Manifest
 
@@ -48,30 +48,16 @@ class Bundle:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
-        folder = Path(path)
-        fields = _manifest_fields(folder)
-        if fields is None:
-            problem = _why_no_bundle(folder)
-            raise InputError(f"{folder} {problem}. Give a folder made by `edgeyard export`.")
-        version = fields.get("format_version")
-        if type(version) is not int or version < 1:
-            raise InputError(
-                f"{folder / MANIFEST} is damaged at format_version: {version!r} is not a version "
-                "number. Export it again."
-            )
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} is in bundle format {version}, and this edgeyard reads formats up "
-                f"to {FORMAT_VERSION}. Upgrade edgeyard."
-            )
+        """Read the folder's manifest. Its other files are checked as they are used."""
+        folder, advice = Path(path), "Give a folder made by `edgeyard export`."
+        if not folder.exists():
+            raise InputError(f"{folder} does not exist. {advice}")
         try:
-            return cls(folder, Manifest.model_validate(fields))
-        except ValidationError as error:
-            first = error.errors()[0]
-            field = ".".join(str(part) for part in first["loc"])
-            raise InputError(
-                f"{folder / MANIFEST} is damaged at {field}: {first['msg']}. Export it again."
-            ) from None
+            fields = versioned.read_fields(folders.current(folder, MANIFEST), FORMAT)
+        except ValueError as why:
+            raise InputError(f"{folder} has no readable {MANIFEST}: it {why}. {advice}") from None
+        manifest = versioned.validate(fields, Manifest, folder / MANIFEST, "Export it again.")
+        return cls(folder, manifest)
 
     def file(self, name: str) -> Path:
         """The path of one of the bundle's files, once it has matched its hash."""
@@ -84,7 +70,10 @@ class Bundle:
         return path
 
     def probe(self, whole_model: bool = False) -> tuple[Tensors, Tensors]:
-        """A generated input for the per-frame graph, and what the source model gave for it."""
+        """The probe's inputs, and the outputs that a runtime must match.
+
+        The inputs are the per-frame graph's, or with `whole_model` those of the source model.
+        """
         inputs = self.manifest.model_inputs if whole_model else self.manifest.inputs
         with np.load(self.file(PROBE)) as stored:
             return (
@@ -94,7 +83,7 @@ class Bundle:
 
 
 def write_probe(folder: Path, inputs: Tensors, outputs: Tensors, runs: int = 1) -> None:
-    """`outputs` are the mean of `runs` dithered runs."""
+    """Store the probe. `outputs` are the mean of `runs` runs on slightly perturbed inputs."""
     arrays: dict[str, Any] = {f"input/{name}": array for name, array in inputs.items()}
     arrays |= {f"output/{name}": array for name, array in outputs.items()}
     np.savez(folder / PROBE, runs=runs, **arrays)
@@ -154,21 +143,5 @@ def _require_replaceable(out: Path) -> None:
         raise InputError(f"{out} exists and is not a bundle, so it stays. Choose another -o.")
 
 
-def _why_no_bundle(folder: Path) -> str:
-    detail = ""
-    try:
-        json.loads((folder / MANIFEST).read_bytes())
-    except ValueError as error:
-        detail = f" ({error})"
-    except OSError:
-        if not folder.exists():
-            return "does not exist"
-    return f"has no readable {MANIFEST}{detail}"
-
-
 def _manifest_fields(folder: Path) -> dict[str, Any] | None:
-    try:
-        fields = json.loads(folders.current(folder, MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
-    return fields if isinstance(fields, dict) and fields.get("format") == FORMAT else None
+    return versioned.find_fields(folders.current(folder, MANIFEST), FORMAT)

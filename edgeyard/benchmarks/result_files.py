@@ -1,33 +1,33 @@
-"""Results as JSON files that say which format they are in."""
+"""Reading and writing the files of bench, eval, profile, check and report."""
 
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
-
 from edgeyard import storage
 from edgeyard.bundle import own_files
 from edgeyard.errors import InputError
 from edgeyard.manifest import Record
-from edgeyard.storage import PathLike
+from edgeyard.storage import PathLike, versioned
 
-Kind = TypeVar("Kind", bound=Record)
+File = TypeVar("File", bound=Record)
 
 
 class ResultFile(Record):
+    """What a command saves with `--json`."""
+
     format: str
     # Version 1 named a bundle by its graph's hash alone, and has no `bundle_id`.
     format_version: int = 2
 
     def save(self, path: PathLike) -> None:
+        """Write it as JSON."""
         write(path, self.model_dump_json(indent=1) + "\n")
 
 
 def require_writable(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
-    """Before any work, and so that no result takes the place of an input or of another result."""
+    """Refuse an output that cannot be written, or that would replace an input or another output."""
     taken = {Path(os.path.realpath(path)) for path in inputs if path}
     for path in filter(None, outputs):
         if storage.is_stream(path):
@@ -61,30 +61,15 @@ def _is_result(path: Path) -> bool:
 
 
 def write(path: PathLike, text: str) -> None:
+    """Write a text file, whole or not at all."""
     storage.write_result(Path(path), storage.printable(text).encode())
 
 
-def read(path: PathLike, *kinds: type[Kind], advice: str) -> Kind:
-    """The file, as the one of these kinds whose `format` it names."""
+def read(path: PathLike, *models: type[File], advice: str) -> File:
+    """Read the file as the one of `models` whose `format` it names. Errors end with `advice`."""
+    by_format = {model.model_fields["format"].default: model for model in models}
     try:
-        fields = json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. {advice}") from None
-    except ValueError:
-        raise InputError(f"{path} is not JSON. {advice}") from None
-    named = fields.get("format") if isinstance(fields, dict) else None
-    kind = next((kind for kind in kinds if kind.model_fields["format"].default == named), None)
-    if kind is None:
-        raise InputError(f"{path} is another kind of file. {advice}")
-    version, known = fields.get("format_version"), kind.model_fields["format_version"].default
-    if version not in range(1, known + 1):
-        raise InputError(
-            f"{path} is in version {version} of its format, and this edgeyard reads versions "
-            f"up to {known}. Upgrade edgeyard."
-        )
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise InputError(f"{path} is damaged at {field}: {first['msg']}. {advice}") from None
+        fields = versioned.read_fields(Path(path), *by_format)
+    except ValueError as why:
+        raise InputError(f"{path} {why}. {advice}") from None
+    return versioned.validate(fields, by_format[fields["format"]], path, advice)

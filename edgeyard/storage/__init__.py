@@ -21,6 +21,7 @@ SCRATCH_PREFIX = ".edgeyard-scratch-"
 
 
 def sha256(path: Path) -> str:
+    """The SHA-256 of a file, in hex."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -29,7 +30,7 @@ def sha256(path: Path) -> str:
 
 
 def files_in(paths: Iterable[Path]) -> Iterator[Path]:
-    """Those that are files, and the visible files under those that are folders, in order."""
+    """Every file among `paths` or under them, in order. Hidden files in folders are skipped."""
     for path in paths:
         if path.is_file():
             yield path
@@ -43,6 +44,7 @@ def files_in(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def short_hash(*parts: object) -> str:
+    """A hash of the parts' `repr`, short enough for a file's name."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
@@ -57,15 +59,16 @@ def cache_path(*parts: str) -> Path:
 
 
 def cache_dir(*parts: str) -> Path:
+    """A folder in the user's cache, created if need be."""
     folder = cache_path(*parts)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def cache_entry(kind: str, name: str) -> Path:
-    """Where a cached file or folder is, or else where it can be made.
+    """The path of a cached file or folder, or a writable path to create it at.
 
-    If the cache is read-only and lacks it, that place lasts only as long as this process.
+    If the cache is read-only and lacks it, the path is in a temporary folder of this process.
     """
     with suppress(OSError):
         if (entry := cache_dir(kind) / name).exists() or os.access(entry.parent, os.W_OK):

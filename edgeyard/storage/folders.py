@@ -117,7 +117,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def _stamp(path: Path) -> list[int] | None:
-    """Tells whether a file has changed. None if there is no such file."""
+    """A file's size and modification time, to detect a change. None if there is no such file."""
     if not os.path.lexists(path):
         return None
     status = path.lstat()
