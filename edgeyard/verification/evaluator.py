@@ -1,11 +1,13 @@
-"""Measuring what a graph costs in accuracy, beside FP32, on the held-out samples.
+"""Measuring how much accuracy a graph loses against FP32, on the held-out samples.
 
 Each figure's noise comes from a paired bootstrap: both models are scored on the same resamples.
 """
 
 import copy
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import NormalDist
@@ -18,10 +20,11 @@ from edgeyard.data.samples import Sample
 from edgeyard.errors import InputError, VerificationError, format_list
 from edgeyard.manifest import Accuracy, ClassDrop, LabelledScore
 from edgeyard.tasks.base import Inputs, Task
-from edgeyard.tasks.metrics.base import Scorer, Truth, differences
+from edgeyard.tasks.metrics.base import Scorer, differences
 from edgeyard.tasks.metrics.forecast import Forecast
 from edgeyard.verification.budget import Budget
 from edgeyard.verification.compare import is_finite
+from edgeyard.verification.scoring import ScoredModel, score_models
 from edgeyard.verification.splits import Part
 
 # From a sample to the graph's outputs.
@@ -29,7 +32,7 @@ Model = Callable[[Inputs], Tensors]
 _RESAMPLES = 100
 # The chance that the first graph's drop lies above its interval. The nth graph gets 1/n of it.
 _RISK = 0.05
-# A forecast's own standard error as a share of it, beside the noise of the sample.
+# The forecast's own standard error, as a share of the forecast. Sampling noise comes on top.
 _FORECAST_ERROR = 0.15
 # The standard errors by which labels must contradict a forecast to overrule it.
 _SIGNIFICANT = 2.5
@@ -45,10 +48,10 @@ class NotFinite(VerificationError):
 
 
 class Evaluator:
-    """Scores graphs on the held-out samples. FP32's outputs wait in `scratch`, not in memory.
+    """Scores graphs on the held-out samples. FP32's outputs are kept in `scratch`, on disk.
 
     Labels that FP32 plainly fails are an error, unless `excuse` gives a reason to expect that.
-    Without `needs_objects`, as for an untrained model, enough frames are evidence enough.
+    Without `needs_objects`, as for an untrained model, a result needs only enough frames.
     """
 
     def __init__(
@@ -87,20 +90,21 @@ class Evaluator:
         twin._budget, twin._tried = budget, 0
         return twin
 
-    def _samples(self) -> Iterator[tuple[Sample, Tensors]]:
-        """Each with FP32's outputs."""
-        for number, sample in enumerate(self._part.read(truth=self._labelled)):
-            with np.load(self._scratch / f"{number}.npz") as stored:
-                yield sample, dict(zip(self._task.output_names, stored.values(), strict=True))
+    def _score(self, fp32_scorer: Scorer | None, *graphs: ScoredModel) -> None:
+        """Score the graphs, with FP32's stored outputs as the reference."""
+        files = (self._scratch / f"{number}.npz" for number in itertools.count())
 
-    def _truth(self, sample: Sample, exact: Truth) -> Truth:
-        return sample.truth if self._labelled and sample.truth is not None else exact
+        def stored_outputs(_: Sample) -> Tensors:
+            with np.load(next(files)) as stored:
+                return dict(zip(self._task.output_names, stored.values(), strict=True))
+
+        read = self._part.read(truth=self._labelled)
+        samples = read if self._labelled else (replace(sample, truth=None) for sample in read)
+        fp32 = ScoredModel(self._task, stored_outputs, fp32_scorer)
+        score_models(samples, [fp32, *graphs], fp32, weighed=True)
 
     def _score_fp32(self) -> Scorer:
-        task, scorer = self._task, self._task.scorer()
-        for sample, outputs in self._samples():
-            exact = {} if self._labelled else task.as_truth(outputs, sample.inputs, weighed=True)
-            scorer.add(task.to_score(outputs, sample.inputs), self._truth(sample, exact))
+        self._score(scorer := self._task.scorer())
         return scorer
 
     @cached_property
@@ -115,7 +119,7 @@ class Evaluator:
         return [self._reference.scores(weights) for weights in self._resamples]
 
     def shortfall(self) -> str | None:
-        """Why these samples are too few to show a loss as small as the budget."""
+        """Why the samples are too few to measure a loss as small as the budget, if they are."""
         found = self._reference
         objects = found.fewest_objects * self._needs_objects
         if found.frames >= found.fewest_frames and len(found.seen) >= objects:
@@ -128,16 +132,14 @@ class Evaluator:
 
     def evaluate(self, model: Model) -> Accuracy:
         """What the model is expected to lose on new frames. Each call widens the intervals."""
-        task = self._task
-        scorer, forecaster = task.scorer(), task.forecaster()
-        for sample, outputs in self._samples():
-            if problem := _not_finite(found := model(sample.inputs), sample):
+
+        def infer(sample: Sample) -> Tensors:
+            if problem := _not_finite(outputs := model(sample.inputs), sample):
                 raise NotFinite(problem)
-            answer = task.to_score(found, sample.inputs)
-            exact = task.as_truth(outputs, sample.inputs, weighed=True)
-            scorer.add(answer, self._truth(sample, exact))
-            if forecaster:
-                forecaster.add(answer, exact)
+            return outputs
+
+        scorer, forecaster = self._task.scorer(), self._task.forecaster()
+        self._score(None, ScoredModel(self._task, infer, scorer, forecaster))
         self._tried += 1
         forecasts = [forecaster.forecast(each) for each in self._resamples] if forecaster else []
         return Accuracy(
@@ -173,7 +175,7 @@ class Evaluator:
             if self._labelled and name in scored[0]:
                 fp32 = self._fp32_scores[0][name]
                 labelled[name] = LabelledScore(fp32=fp32, drop=shown, standard_error=noise)
-            # Labels can show that a forecast is too low. Their luck must never excuse a graph.
+            # Labels can show that a forecast is too low. A lucky score on them must not lower it.
             if shown - _SIGNIFICANT * noise > drop:
                 drop, error = shown, math.hypot(error, noise)
             least = min(drop - reach * error, shown + _SIGNIFICANT * noise)
@@ -181,8 +183,7 @@ class Evaluator:
         if missing := set(self._budget.guard) - drops.keys():
             raise InputError(
                 "--guard: the held-out samples have nothing to count for "
-                f"{format_list(sorted(missing))}. "
-                "Give frames that show it."
+                f"{format_list(sorted(missing))}. Give frames that show it."
             )
         return {"drops": drops, "intervals": intervals, "labelled": labelled}
 

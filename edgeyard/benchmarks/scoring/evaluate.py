@@ -1,9 +1,8 @@
 """`edgeyard eval`: scoring bundles and checkpoints on the same samples."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,14 @@ from edgeyard.manifest import Origin, Record
 from edgeyard.runtimes.runner import load, require_finite
 from edgeyard.storage import printable
 from edgeyard.tasks.base import FrameTask, Inputs, Task
+from edgeyard.verification.scoring import ScoredModel, score_models
 
 LABELS = "labels"
 
 
 class ModelScores(Record):
+    """One bundle's or checkpoint's scores."""
+
     name: str
     model: Origin
     # Both are None for a checkpoint.
@@ -34,25 +36,20 @@ class ModelScores(Record):
     emulated: bool
     frames: int = 0
     objects: int = 0
-    # Of those that the FP32 model clearly finds. None where none was scored beside it.
+    # Objects that the FP32 model clearly finds and this one misses. None without an FP32 model.
     objects_lost: int | None = None
     headline: str = ""
     scores: dict[str, float] = Field(default_factory=dict)
 
 
 class Evaluation(ResultFile):
+    """What `evaluate` returns: the scores of several models on the same samples."""
+
     format: str = "edgeyard-eval"
     data: str
     # "labels", or the name of the FP32 model whose answers stood in for them.
     against: str
     results: tuple[ModelScores, ...]
-
-
-@dataclass(frozen=True)
-class _Contender:
-    facts: ModelScores
-    task: Task
-    outputs: Callable[[Inputs], Tensors]
 
 
 def evaluate(
@@ -61,60 +58,43 @@ def evaluate(
     threads: int | None = None,
     emulate: bool = False,
     danger_zone: PathLike | None = None,
-    split: str | None = None,
-    prompt: str | None = None,
-    radar: PathLike | None = None,
-    horizon: PathLike | None = None,
-    intrinsics: Sequence[float] | None = None,
-    bit_depth: int | None = None,
     progress: Callable[[Iterable[Sample], int], Iterable[Sample]] = lambda samples, _: samples,
+    **data_options: Any,
 ) -> Evaluation:
-    """Score each bundle or checkpoint: against labels, or else against the first in FP32."""
+    """Score each bundle or checkpoint: against labels, or else against the first in FP32.
+
+    `data_options` are the fields of `DataOptions`, such as `split`.
+    """
+    options = DataOptions.parse(**data_options)
     zone = images.read_mask(Path(danger_zone)) if danger_zone else None
     with ExitStack() as stack:
-        contenders = [_open(stack, os.fspath(model), threads, emulate) for model in models]
-        kinds = {_question(each.task) for each in contenders}
-        if len(kinds) != 1:
+        opened = dict(_open(stack, os.fspath(model), threads, emulate) for model in models)
+        if len({_question(model.task) for model in opened}) != 1:
             raise InputError("Give one or more models, all of the same task and classes.")
-        _require_one_order(contenders)
-        if zone is not None and kinds.pop()[0] != "segmentation":
+        _require_same_class_order(opened)
+        reader = max((model.task for model in opened), key=lambda task: len(task.input_names))
+        if zone is not None and _question(reader)[0] != "segmentation":
             raise InputError("--danger-zone is for segmentation. Leave it out.")
-        reader = max((each.task for each in contenders), key=lambda task: len(task.input_names))
-        extras = DataOptions.parse(
-            horizon=horizon,
-            intrinsics=intrinsics,
-            radar=radar,
-            prompt=prompt,
-            split=split,
-            bit_depth=bit_depth,
-        )
-        samples = Samples(Path(data), reader, extras)
-        exact = next((n for n, c in enumerate(contenders) if c.facts.precision == "fp32"), None)
-        if not samples.labelled and (exact is None or len(contenders) == 1):
+        samples = Samples(Path(data), reader, options)
+        fp32 = next((model for model, row in opened.items() if row.precision == "fp32"), None)
+        if not samples.labelled and (fp32 is None or len(opened) == 1):
             raise InputError(
                 f"{data} has no labels for this model. Add them, or name an FP32 bundle or the "
                 "checkpoint beside the bundle, to measure their agreement."
             )
-        scorers = [each.task.scorer(zone) for each in contenders]
-        for sample in progress(samples.read(truth=True), samples.count):
-            given = [{n: sample.inputs[n] for n in each.task.input_names} for each in contenders]
-            outputs = [
-                require_finite(each.task, each.outputs(x), f"{sample.name}, in {each.facts.name}")
-                for each, x in zip(contenders, given, strict=True)
-            ]
-            truth = sample.truth
-            if truth is None and exact is not None:
-                truth = contenders[exact].task.as_truth(outputs[exact], given[exact], weighed=False)
-            for each, scorer, y, x in zip(contenders, scorers, outputs, given, strict=True):
-                scorer.add(each.task.to_score(y, x), truth or {})
+        scorers = {}
+        for model in opened:
+            scorers[model] = model.scorer = model.task.scorer(zone)
+        read = progress(samples.read(truth=True), samples.count)
+        score_models(read, list(opened), fp32, weighed=False)
     results = []
-    for each, scorer in zip(contenders, scorers, strict=True):
+    for model, scorer in scorers.items():
         found: dict[str, Any] = {"scores": scorer.scores(), "headline": scorer.headline}
         found |= {"frames": scorer.frames, "objects": len(scorer.seen)}
-        if exact is not None and scorer.seen and scorer is not scorers[exact]:
-            found["objects_lost"] = scorer.lost(scorers[exact])
-        results.append(each.facts.model_copy(update=found))
-    against = LABELS if samples.labelled or exact is None else results[exact].name
+        if fp32 and scorer.seen and model is not fp32:
+            found["objects_lost"] = scorer.lost(scorers[fp32])
+        results.append(opened[model].model_copy(update=found))
+    against = LABELS if samples.labelled or fp32 is None else opened[fp32].name
     return Evaluation(data=samples.description, against=against, results=tuple(results))
 
 
@@ -124,20 +104,23 @@ def _question(task: Task) -> tuple[object, ...]:
     return "tensors", task.input_names, task.output_names
 
 
-def _require_one_order(contenders: Sequence[_Contender]) -> None:
+def _require_same_class_order(opened: dict[ScoredModel, ModelScores]) -> None:
     """Labels are read once, so a class must have the same index in every model that names it."""
     indices: dict[str, int] = {}
-    for each in contenders:
+    for each, row in opened.items():
         classes = each.task.spec.classes if isinstance(each.task, FrameTask) else ()
         for name in classes:
             if indices.setdefault(name, classes.index(name)) != classes.index(name):
                 raise InputError(
-                    f"{each.facts.name} has the class '{name}' in another place than an earlier "
+                    f"{row.name} has the class '{name}' in another place than an earlier "
                     "model has. Score each by itself."
                 )
 
 
-def _open(stack: ExitStack, name: str, threads: int | None, emulate: bool) -> _Contender:
+def _open(
+    stack: ExitStack, name: str, threads: int | None, emulate: bool
+) -> tuple[ScoredModel, ModelScores]:
+    """Load a bundle or a checkpoint. Returns it with its row, which has no scores yet."""
     path = Path(name)
     if path.is_file() or (name.startswith("timm/") and not path.exists()):
         with needs_extra("export"):
@@ -151,7 +134,7 @@ def _open(stack: ExitStack, name: str, threads: int | None, emulate: bool) -> _C
             runtime=eager.description,
             emulated=False,
         )
-        return _Contender(facts, eager.task, eager.outputs)
+        return _checked(eager.task, eager.outputs, facts)
     runner = stack.enter_context(load(path, threads, emulate=emulate))
     facts = ModelScores(
         name=runner.bundle.name,
@@ -162,4 +145,14 @@ def _open(stack: ExitStack, name: str, threads: int | None, emulate: bool) -> _C
         runtime=runner.backend.description,
         emulated=emulate,
     )
-    return _Contender(facts, runner.task, lambda x: runner.backend.infer(runner.preprocess(x)))
+    return _checked(runner.task, lambda x: runner.backend.infer(runner.preprocess(x)), facts)
+
+
+def _checked(
+    task: Task, outputs: Callable[[Inputs], Tensors], row: ModelScores
+) -> tuple[ScoredModel, ModelScores]:
+    def infer(sample: Sample) -> Tensors:
+        inputs = {name: sample.inputs[name] for name in task.input_names}
+        return require_finite(task, outputs(inputs), f"{sample.name}, in {row.name}")
+
+    return ScoredModel(task, infer), row

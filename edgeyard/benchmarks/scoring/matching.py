@@ -10,7 +10,7 @@ from edgeyard.bundle import GRAPH, Bundle
 
 @dataclass(frozen=True)
 class BundleIdentity:
-    """What is known of a bundle that was timed."""
+    """What identifies a bundle, as far as it or its stored result tells."""
 
     name: str
     # None in a result of version 1.
@@ -23,6 +23,7 @@ class BundleIdentity:
 
     @classmethod
     def of(cls, timed: Bundle | BenchResult) -> "BundleIdentity":
+        """The identity of a bundle, or of the one that a result was measured on."""
         if isinstance(timed, BenchResult):
             facts = timed.graph_sha256, timed.target, timed.precision
             return cls(timed.bundle, timed.bundle_id, *facts, timed.bundle_id is None)
@@ -31,6 +32,7 @@ class BundleIdentity:
         return cls(timed.name, manifest.id, *facts, manifest.format_version == 1)
 
     def may_differ_from(self, other: "BundleIdentity") -> bool:
+        """Compare by id, or by name and target if one of them has no id."""
         if self.bundle_id and other.bundle_id:
             return self.bundle_id != other.bundle_id
         return (self.name, self.target) != (other.name, other.target)
@@ -39,7 +41,7 @@ class BundleIdentity:
 def scores_of(
     bundle: BundleIdentity, rows: Sequence[ModelScores], others: Iterable[BundleIdentity]
 ) -> tuple[list[ModelScores], str | None]:
-    """The rows that are this bundle's, and what a reader must know of that match.
+    """The rows that are this bundle's, and a note if they could not be matched by id.
 
     Version 1 gave only the graph's hash, which bundles with another task, fit or target share.
     Such a row counts only if its name agrees too, and no other row or bundle fits the hash.
