@@ -8,16 +8,15 @@ from pydantic import Field, field_validator
 from edgeyard.benchmarks import result_files
 from edgeyard.manifest import Origin, Record
 
-FORMAT = "edgeyard-bench"
 STAGES = ("preprocess", "inference", "postprocess")
-# Paid when a slow-changing input changes, and so not part of a frame's total.
+# Runs only when a static input changes, so it is not part of a frame's total.
 STATIC = "static"
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Environment(Record):
-    """A field is None where the machine does not say."""
+    """The machine that a result was measured on. A field is None where it does not say."""
 
     time: str
     edgeyard: str
@@ -35,18 +34,27 @@ class Environment(Record):
     # Of the working directory, with "-dirty" if it has changes.
     git_commit: str | None = None
 
+    @property
+    def summary(self) -> str:
+        """The hardware and how it is set, in one line."""
+        clocks = {True: "clocks pinned", False: "clocks not pinned", None: ""}[self.clocks_pinned]
+        mode = self.power_mode and f"power mode {self.power_mode}"
+        return ", ".join(filter(None, (self.hardware, self.jetson_release, mode, clocks)))
+
 
 class Thermal(Record):
-    """What happened to the machine over a span of work."""
+    """Temperatures by zone during a run, and whether the machine throttled."""
 
     start_c: dict[str, float] = Field(default_factory=dict)
     peak_c: dict[str, float] = Field(default_factory=dict)
-    # None where the machine has nothing that would tell.
+    # None where the machine does not report it.
     throttled: bool | None = None
     throttled_by: tuple[str, ...] = ()
 
 
 class Latency(Record):
+    """Percentiles and mean of a set of times."""
+
     p50: Amount
     p90: Amount
     p99: Amount
@@ -54,11 +62,14 @@ class Latency(Record):
 
     @classmethod
     def of(cls, samples: np.ndarray) -> "Latency":
+        """Summarise these times."""
         p50, p90, p99 = np.percentile(samples, [50, 90, 99]).tolist()
         return cls(p50=p50, p90=p90, p99=p99, mean=float(samples.mean()))
 
 
 class Power(Record):
+    """The power drawn at idle and under load."""
+
     # The sensor, and what it covers.
     meter: str
     idle_w: Amount
@@ -101,12 +112,29 @@ class Device(Record):
     dla_core: int | None = None
     # With a DLA, the layers that ran on the GPU in its place.
     fell_back: tuple[str, ...] = ()
-    # An OAK-D on its own camera: the mean time between answers with one thread, and FPS with two.
+    # Fed by its own camera: the mean time between answers with one thread, and FPS with two.
     camera_latency_ms: float | None = None
     camera_fps: float | None = None
 
+    @property
+    def summary(self) -> str:
+        """What two devices must share for their times to be comparable."""
+        engine = None if self.dla_core is None else "DLA"
+        return ", ".join(filter(None, (self.name, engine, self.link_speed)))
+
+    @property
+    def placement(self) -> str | None:
+        """A sentence on which layers fell back to the GPU, if it was not the first choice."""
+        if self.dla_core is None:
+            return None
+        layers, core = ", ".join(self.fell_back), f"DLA {self.dla_core}"
+        fell_back = f"These layers fell back from {core} to the GPU: {layers}"
+        return fell_back if layers else f"Every layer runs on {core}."
+
 
 class BenchResult(Record):
+    """One bundle's figures."""
+
     bundle: str
     model: Origin
     bundle_id: str | None = None
@@ -151,10 +179,13 @@ class BenchResult(Record):
 
 
 class BenchReport(result_files.ResultFile):
-    format: str = FORMAT
+    """What `bench` returns: the machine, and a result for each bundle."""
+
+    format: str = "edgeyard-bench"
     environment: Environment
     results: tuple[BenchResult, ...] = Field(min_length=1)
 
     @classmethod
     def load(cls, path: result_files.PathLike) -> "BenchReport":
+        """Read a saved report."""
         return result_files.read(path, cls, advice="Give a file made by `edgeyard bench --json`.")

@@ -27,10 +27,9 @@ _FIELD_NAMES = {
 
 
 def print_report(report: BenchReport) -> None:
-    machine, results = report.environment, report.results
-    clocks = {True: "clocks pinned", False: "clocks not pinned", None: ""}[machine.clocks_pinned]
-    mode = machine.power_mode and f"power mode {machine.power_mode}"
-    print(", ".join(filter(None, (machine.hardware, machine.jetson_release, mode, clocks))) + "\n")
+    """Print the machine, the table and the notes."""
+    results = report.results
+    print(f"{report.environment.summary}\n")
     rows: list[list[str]] = []
     for section in (_set_up, _latencies, _rates, _energy, _resources):
         columns = [dict(section(result)) for result in results]
@@ -46,12 +45,6 @@ def print_report(report: BenchReport) -> None:
     for index, (note, names) in enumerate(notes.items()):
         whose = "" if len(names) == len(results) else f"{', '.join(names)}: "
         print(f"{whose}{note}" if index else f"\n{whose}{note}")
-
-
-def fallback_note(core: int, layers: tuple[str, ...]) -> str:
-    if not layers:
-        return f"Every layer runs on DLA {core}."
-    return f"These layers fell back from DLA {core} to the GPU: {format_list(layers, len(layers))}"
 
 
 def _spread(latency: Latency) -> str:
@@ -129,19 +122,15 @@ def _notes(result: BenchResult) -> Iterator[str]:
     if result.model.untrained:
         yield UNTRAINED
     if result.thermal.throttled:
-        yield (
-            f"THROTTLED by {format_list(result.thermal.throttled_by)}, so the times are too "
-            "long. Cool "
-            "the board, or choose a lower power mode."
-        )
+        causes = format_list(result.thermal.throttled_by)
+        yield f"THROTTLED by {causes}, so the times are too long. Cool it, or lower the power mode."
     if len(result.samples_ms["inference"]) < 100:
         yield "With under 100 frames, p99 is about the slowest one."
     if static := result.latency_ms.get(STATIC):
-        what = "prompt" if result.frame_size else "static input"
-        yield f"A new {what} adds {static.p50:.3f} ms (p50), once."
+        yield f"Each change of a static input adds {static.p50:.3f} ms (p50) to one frame."
     if result.power:
         yield f"Power is from {result.power.meter}, with the idle draw included."
-    if result.device and result.device.dla_core is not None:
-        yield fallback_note(result.device.dla_core, result.device.fell_back)
+    if result.device and result.device.placement:
+        yield result.device.placement
     for field, reason in result.not_measured.items():
         yield f"{_FIELD_NAMES.get(field, field)} was {_ABSENT}: {reason.rstrip('.')}."

@@ -79,14 +79,15 @@ def run(
 
 def build(bundle: arguments.BundlePath, dla: Dla = None) -> None:
     """Build a TensorRT bundle's engine for this GPU, and check it against the probe."""
-    from edgeyard.cli import bench_table, tables
+    from edgeyard.benchmarks.results import Device
+    from edgeyard.cli import tables
     from edgeyard.targets.tensorrt.backend import build_ahead
 
     opened = edgeyard.Bundle.open(bundle)
     engine, description, facts = build_ahead(opened, dla)
     print(f"{engine} is ready for {description}")
     if dla is not None:
-        print(bench_table.fallback_note(dla, facts.fell_back))
+        print(Device(**vars(facts)).placement)
     tables.warn_if_untrained(opened.manifest.model)
 
 

@@ -17,7 +17,7 @@ from edgeyard.tasks.outputs import OutputFolder
 
 # A sample's name, its inputs, and its tensors on their way into or out of the model.
 _Frame = tuple[str, Inputs, Tensors]
-# Samples that may wait on either side of the model. This is what keeps memory flat.
+# How many samples may wait before and after the model, which bounds the memory used.
 _AHEAD = 4
 
 
@@ -29,7 +29,7 @@ def apply(
     mods: bool = False,
     progress: Callable[[Iterable[None], int], Iterable[None]] = lambda steps, _: steps,
 ) -> int:
-    """Write each sample's answer, and return how many. Files move while the model runs."""
+    """Write each sample's answer, and return how many. Reading and writing overlap inference."""
     manifest, task = runner.manifest, runner.task
     if mods and (not manifest.task or manifest.task.classes != ("obstacle", "water", "sky")):
         raise InputError("MODS scores masks of obstacle, water and sky. Leave out --mods.")

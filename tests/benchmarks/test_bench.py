@@ -9,20 +9,20 @@ import pytest
 import edgeyard
 from edgeyard.benchmarks.machine import ThermalMonitor, environment
 from edgeyard.benchmarks.results import BenchReport
-from edgeyard.benchmarks.timing import bench as timing
+from edgeyard.benchmarks.timing import loop
+from edgeyard.benchmarks.timing.bundle_timer import BundleTimer
 from edgeyard.benchmarks.timing.sustained import at_rate
 from edgeyard.runtimes.onnx_runtime import Session
 from tests import boards, tiny
 
 
-def test_stages_percentiles_and_fps_on_a_fake_clock(tiny_bundle):
+def test_stages_percentiles_and_fps_on_a_fake_clock(tiny_bundle, monkeypatch):
     warm_up = [9.0] * 12
     runs = ([0, 0.001, inference / 1000, 0.002] for inference in range(1, 102))
     ticks = itertools.accumulate([*warm_up, *itertools.chain.from_iterable(runs)])
+    monkeypatch.setattr(loop, "perf_counter", ticks.__next__)
 
-    (result,) = edgeyard.bench(
-        tiny_bundle(), runs=101, clock=ticks.__next__, latency_only=True
-    ).results
+    (result,) = edgeyard.bench(tiny_bundle(), runs=101, latency_only=True).results
 
     latency = result.latency_ms
     assert (
@@ -65,16 +65,16 @@ def test_peak_memory_is_the_bundles_and_not_the_callers(tiny_bundle):
 
 
 def test_bundles_take_turns(tmp_path, monkeypatch):
-    order, run_once = [], timing.BundleTimer.run_once
+    order, run_once = [], BundleTimer.time_frame
 
     def noted(trial):
         order.append(trial.runner.bundle.path.name)
         return run_once(trial)
 
-    monkeypatch.setattr(timing.BundleTimer, "run_once", noted)
+    monkeypatch.setattr(BundleTimer, "time_frame", noted)
     bundles = [tiny.bundle(tmp_path / name) for name in "ab"]
-    ticks = itertools.count(step=0.05)
-    edgeyard.bench(*bundles, runs=4, clock=ticks.__next__, latency_only=True)
+    monkeypatch.setattr(loop, "perf_counter", itertools.count(step=0.05).__next__)
+    edgeyard.bench(*bundles, runs=4, latency_only=True)
     assert "".join(order) == "aaabbb" + "aabb" * 2
 
 

@@ -3,7 +3,6 @@ import shutil
 from contextlib import nullcontext
 from xml.etree import ElementTree
 
-import numpy as np
 import pytest
 
 import edgeyard
@@ -12,6 +11,7 @@ from edgeyard.benchmarks.gate import compared_runs, timing_process
 from edgeyard.benchmarks.gate.growth import grown
 from edgeyard.benchmarks.profile.records import Block
 from edgeyard.benchmarks.results import Device, Thermal
+from edgeyard.benchmarks.timing import process
 from tests.results import POWER, measured, store, store_scores, tiny_bundle
 
 HOT = Thermal(throttled=True, throttled_by=["cpufreq"])
@@ -54,8 +54,8 @@ def steady_clock(monkeypatch, report):
         def load(self):
             pass
 
-        def take_turn(self, ms):
-            return np.array([self.frame])
+        def take_turn(self, timings):
+            timings.add(self.frame)
 
     monkeypatch.setattr(compared_runs, "TimingProcess", Steady)
 
@@ -220,7 +220,7 @@ def test_a_damaged_bundle_and_a_crash_are_errors_and_not_verdicts(
     done = cli("check", damaged, damaged)
     assert (done.status, "differs from the file" in done.err) == (2, True)
     assert "Traceback" not in done.err
-    monkeypatch.setattr(timing_process, "_PROGRAM", "raise SystemExit(9)")
+    monkeypatch.setattr(process, "_PROGRAM", "raise SystemExit(9)")
     done = cli("check", light, light)
     assert (done.status, "ended with status 9" in done.err) == (2, True)
 

@@ -12,6 +12,8 @@ import pytest
 
 from edgeyard.benchmarks.gate.interval import FEWEST_ROUNDS, interval, outcome
 from edgeyard.benchmarks.gate.rounds import frame_ms, play_round
+from edgeyard.benchmarks.gate.timing_process import TURN_MS
+from edgeyard.benchmarks.timing.loop import Duration, repeat
 
 
 @dataclass
@@ -71,11 +73,8 @@ class Process:
     def load(self):
         pass
 
-    def take_turn(self, ms):
-        frames = [self.machine.frame(self.cost)]
-        while sum(frames) < ms:
-            frames.append(self.machine.frame(self.cost))
-        return np.array(frames)[:, None]
+    def take_turn(self, timings):
+        timings.add(*repeat(lambda: [self.machine.frame(self.cost)], Duration(TURN_MS)).rows)
 
 
 def verdicts(slowdown, count=50, together=True, **noise):

@@ -5,6 +5,7 @@ import random
 import statistics
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from edgeyard.benchmarks import machine
 from edgeyard.benchmarks.gate.compared_runs import (
@@ -18,15 +19,15 @@ from edgeyard.benchmarks.gate.growth import grown
 from edgeyard.benchmarks.gate.interval import FEWEST_ROUNDS, interval, outcome
 from edgeyard.benchmarks.gate.limits import P99_FRAMES, TimeLimits, accuracy_limit
 from edgeyard.benchmarks.gate.rounds import frame_ms, play_round
-from edgeyard.benchmarks.gate.timing_process import Size
 from edgeyard.benchmarks.gate.verdict import Verdict
 from edgeyard.benchmarks.profile.blocks import profile
 from edgeyard.benchmarks.profile.records import Profile
 from edgeyard.benchmarks.result_files import PathLike
 from edgeyard.benchmarks.results import BenchReport, BenchResult, Environment
-from edgeyard.benchmarks.timing.bench import LARGEST_FRAME_SIDE, MOST_RUNS, bench
+from edgeyard.benchmarks.timing.bench import MOST_RUNS, bench, require_valid
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, format_list
+from edgeyard.options import Size
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.target import describe
 from edgeyard.storage import printable
@@ -43,8 +44,6 @@ def check(
     *,
     threads: int | None = None,
     frame_size: Size | None = None,
-    dla: int | None = None,
-    device: str | None = None,
     rounds: int = 40,
     allow_different: Collection[str] = (),
     max_p99_ms: float | None = None,
@@ -53,17 +52,19 @@ def check(
     min_accuracy: float | None = None,
     evaluation: PathLike | None = None,
     score: str | None = None,
+    **run_options: Any,
 ) -> Verdict:
     """Whether `candidate` is slower than `baseline` by more than `margin`, or misses a limit.
 
     Each is a bundle, or a file from `bench`. The keywords are the options of `edgeyard check`.
     """
-    _require_sensible(margin, rounds, threads, frame_size, allow_different)
+    require_valid(threads, frame_size)
+    _require_valid_rules(margin, rounds, allow_different)
     if min_accuracy is None and (evaluation or score):
-        raise InputError("--eval and --score serve a limit. Add --min-accuracy.")
+        raise InputError("--eval and --score only apply to --min-accuracy. Add it.")
     time_limits = TimeLimits(max_p99_ms, min_fps, max_joules)
     here = machine.environment()
-    settings = Settings(threads, dla=dla, device=device)
+    settings = Settings(threads, **run_options)
     old, new = sides = _open([Path(baseline), Path(candidate)], here, settings, frame_size)
     limits, on_accuracy = [], None
     if min_accuracy is not None:
@@ -73,7 +74,7 @@ def check(
         limits.append(limit)
     stored = any(isinstance(side, StoredRun) for side in sides)
     ratios, notes = [], []
-    with machine.ThermalMonitor() as watch:
+    with machine.ThermalMonitor() as monitor:
         for ratio in _rounds(sides, rounds):
             if stored:
                 notes = require_alike(old, new, allow_different)
@@ -83,25 +84,25 @@ def check(
                 break
     for side in sides:
         if stored and isinstance(side, LiveRun):
-            require_unthrottled(side, watch.thermal)
-    if watch.thermal.throttled and not stored:
-        notes.append(
-            f"The machine throttled ({format_list(watch.thermal.throttled_by)}), under both sides."
-        )
+            require_unthrottled(side, monitor.thermal)
+    if monitor.thermal.throttled and not stored:
+        causes = format_list(monitor.thermal.throttled_by)
+        notes.append(f"The machine throttled ({causes}), which slowed both bundles.")
     summaries = [old.summary(), new.summary()]
     if time_limits.given:
-        limits[:0] = time_limits.applied_to(_result(new, summaries[1].ms, max_joules is not None))
+        result = _long_run(new, summaries[1].ms, max_joules is not None, run_options)
+        limits[:0] = time_limits.applied_to(result)
     grew = []
     if latency == "regression":
-        profiles, caveats = _profiles(sides)
+        profiles, caveats = _profiles(sides, run_options)
         grew = grown(summaries, profiles)
         notes += caveats
     if latency == "inconclusive":
         notes.append(_advice(len(ratios), rounds))
     if stored:
         notes.append(
-            "A stored result is one run at another time. The interval cannot hold what changed on "
-            "the machine in between."
+            "A stored result is one run at another time. The interval does not cover what has "
+            "changed on the machine since."
         )
     if on_accuracy:
         notes.append(on_accuracy)
@@ -120,21 +121,11 @@ def check(
     )
 
 
-def _require_sensible(
-    margin: float,
-    rounds: int,
-    threads: int | None,
-    frame_size: Size | None,
-    allowed: Collection[str],
-) -> None:
+def _require_valid_rules(margin: float, rounds: int, allowed: Collection[str]) -> None:
     if not 0 <= margin <= LARGEST_MARGIN:
         raise InputError(f"Give a --margin from 0% to {LARGEST_MARGIN:.0%}.")
     if not FEWEST_ROUNDS <= rounds <= MOST_ROUNDS:
         raise InputError(f"Give --rounds from {FEWEST_ROUNDS} to {MOST_ROUNDS}.")
-    if threads is not None and threads < 1:
-        raise InputError("Give 1 or more --threads.")
-    if frame_size and not 0 < min(frame_size) <= max(frame_size) <= LARGEST_FRAME_SIDE:
-        raise InputError(f"Give --frame-size from 1 to {LARGEST_FRAME_SIDE} pixels a side.")
     if not set(allowed) <= set(CONDITIONS):
         raise InputError(f"--allow-different takes one of {format_list(CONDITIONS, 9)}.")
 
@@ -156,7 +147,7 @@ def _open(
 
 
 def _rounds(sides: Sequence[LiveRun | StoredRun], most: int) -> Iterator[float]:
-    """Plays one round for each ratio that is asked for."""
+    """Play up to `most` rounds, and yield the candidate's time over the baseline's in each."""
     order = random.Random()
     live = [side for side in sides if isinstance(side, LiveRun)]
     stored = [side for side in sides if isinstance(side, StoredRun)]
@@ -175,27 +166,30 @@ def _rounds(sides: Sequence[LiveRun | StoredRun], most: int) -> Iterator[float]:
         yield new / old
 
 
-def _result(side: LiveRun | StoredRun, ms: float, with_power: bool) -> BenchResult:
-    """Limits need a long run: short turns beside another bundle say little of tails or power."""
+def _long_run(
+    side: LiveRun | StoredRun, ms: float, with_power: bool, run_options: dict[str, Any]
+) -> BenchResult:
+    """A result for the limits. Short turns beside another bundle say little of p99 or power."""
     if isinstance(side, StoredRun):
         return side.result
     return bench(
         side.path,
         threads=side.settings.threads,
-        dla=side.settings.dla,
-        device=side.settings.device,
         runs=min(max(int(_LIMITS_MS / ms), P99_FRAMES), MOST_RUNS),
         frame_size=side.frame_size,
         latency_only=not with_power,
+        **run_options,
     ).results[0]
 
 
-def _profiles(sides: Sequence[ComparedRun]) -> tuple[list[Profile], list[str]]:
-    """Both profiles or neither, and notes on what they cannot tell."""
+def _profiles(
+    sides: Sequence[ComparedRun], run_options: dict[str, Any]
+) -> tuple[list[Profile], list[str]]:
+    """Profile both bundles, or neither if one is stored. Also returns notes on what is missing."""
     live = [side for side in sides if isinstance(side, LiveRun) and side.bundle.manifest.layers]
     if len(live) < len(sides):
         return [], ["To see which modules grew, give two bundles."]
-    profiles = [profile(x.path, x.settings.threads, dla=x.settings.dla) for x in live]
+    profiles = [profile(x.path, x.settings.threads, dla=run_options.get("dla")) for x in live]
     reasons = {made.not_timed for made in profiles if made.not_timed}
     return profiles, [f"{reason} Modules are named by their MACs." for reason in reasons]
 

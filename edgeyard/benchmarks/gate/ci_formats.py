@@ -11,6 +11,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|&~#$@!]|:(?=\S)|(?<=www)\.")
 
 
 def markdown(verdict: Verdict) -> str:
+    """The headline, tables and notes, with every name escaped."""
     parts = [f"### {_text(verdict_text.headline(verdict))}"]
     for table in verdict_text.tables(verdict):
         rule = "|---" * table.text_columns + "|--:" * (len(table.header) - table.text_columns) + "|"
@@ -19,7 +20,7 @@ def markdown(verdict: Verdict) -> str:
 
 
 def junit(verdict: Verdict) -> str:
-    """An inconclusive run is an error, so that no reader of the file takes it for a pass."""
+    """A test case for latency and for each limit. Inconclusive is an error, and so no pass."""
     problem = {"regression": "failure", "inconclusive": "error"}.get(verdict.latency)
     cases = [("latency", problem, verdict_text.latency(verdict))]
     for limit in verdict.limits:

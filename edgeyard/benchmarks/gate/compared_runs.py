@@ -1,4 +1,4 @@
-"""The two sides of a check: a bundle to time now, or a result that was stored."""
+"""The baseline and the candidate of a check: each a bundle to time now, or a stored result."""
 
 import random
 from collections.abc import Iterator
@@ -6,19 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from edgeyard.benchmarks.gate.rounds import PERCENTILE, Frames, frame_ms
-from edgeyard.benchmarks.gate.timing_process import RunSettings, Size, TimingProcess, device_name
+from edgeyard.benchmarks.gate.rounds import PERCENTILE, frame_ms
+from edgeyard.benchmarks.gate.timing_process import RunSettings, TimingProcess
 from edgeyard.benchmarks.gate.verdict import RunSummary
 from edgeyard.benchmarks.results import STAGES, BenchReport, BenchResult, Environment
 from edgeyard.benchmarks.scoring.matching import BundleIdentity
+from edgeyard.benchmarks.timing.loop import Frames
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, format_list
+from edgeyard.options import Size
 from edgeyard.runtimes.backend import Settings
 
 FEWEST_STORED_FRAMES = 3
 
 
 class ComparedRun:
+    """The baseline or the candidate, with its frames in each round so far."""
+
     path: Path
     environment: Environment
     loaded: RunSettings
@@ -41,6 +45,8 @@ class ComparedRun:
 
 
 class LiveRun(ComparedRun):
+    """A bundle that is timed now."""
+
     def __init__(
         self, bundle: Bundle, environment: Environment, settings: Settings, frame_size: Size | None
     ) -> None:
@@ -50,14 +56,17 @@ class LiveRun(ComparedRun):
         self.identity = BundleIdentity.of(bundle)
 
     def start(self) -> TimingProcess:
-        self._worker = TimingProcess(self.bundle, self.settings, self.frame_size)
-        return self._worker
+        """Start the process for a round."""
+        self._process = TimingProcess(self.bundle, self.settings, self.frame_size)
+        return self._process
 
     def add(self, frames: Frames) -> None:
+        """Record the round that the last process timed."""
         self.rounds.append(frames)
-        self.loaded = self._worker.loaded
+        self.loaded = self._process.loaded
 
     def summary(self) -> RunSummary:
+        """Its entry in the verdict."""
         manifest = self.bundle.manifest
         layers = manifest.layers
         return self._summary(
@@ -69,28 +78,26 @@ class LiveRun(ComparedRun):
 
 
 class StoredRun(ComparedRun):
+    """A result from `bench --json`. Of several, it is the one whose bundle's name is `wanted`."""
+
     def __init__(self, path: Path, report: BenchReport, wanted: set[str]) -> None:
-        """Of several results, it takes the one whose bundle's name is `wanted`."""
         super().__init__()
         self.path, self.environment = path, report.environment
         self.result = result = _choose(path, report, wanted)
         self.identity = BundleIdentity.of(result)
-        device = device_name(result.device)
-        self.loaded = RunSettings(result.runtime, result.threads, result.frame_size, device)
+        self.loaded = RunSettings(result.runtime, result.threads, result.frame_size, result.device)
         self._frames = np.array([result.samples_ms[stage] for stage in STAGES]).T
         if not self._frames.sum(axis=1).all():
             raise InputError(f"{path} holds frames that took no time. Run `edgeyard bench` again.")
 
     def stretches(self, most: int, order: random.Random) -> Iterator[Frames]:
-        """Consecutive frames stand in for rounds, since neighbours share their noise."""
+        """Cut the frames into up to `most` rounds. Neighbours share noise, so stay together."""
         count = min(most, max(len(self._frames) // FEWEST_STORED_FRAMES, 1))
         return iter(order.sample(np.array_split(self._frames, count), count))
 
     def summary(self) -> RunSummary:
-        return self._summary(
-            stored=True,
-            model=self.result.model,
-        )
+        """Its entry in the verdict."""
+        return self._summary(stored=True, model=self.result.model)
 
 
 def _choose(path: Path, report: BenchReport, wanted: set[str]) -> BenchResult:
@@ -98,8 +105,7 @@ def _choose(path: Path, report: BenchReport, wanted: set[str]) -> BenchResult:
     matching = results if len(results) == 1 else [x for x in results if x.bundle in wanted]
     if len(matching) != 1:
         raise InputError(
-            f"{path} holds results for {format_list(x.bundle for x in results)}, and not just "
-            "one is "
-            "named as the other side. Store the result of one bundle alone."
+            f"{path} holds results for {format_list(x.bundle for x in results)}, and the other "
+            "bundle's name does not pick out one of them. Store the result of one bundle alone."
         )
     return matching[0]

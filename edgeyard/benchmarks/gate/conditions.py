@@ -1,4 +1,4 @@
-"""Refusing to compare times that were not taken alike."""
+"""Refusing to compare times that were measured under different conditions."""
 
 from collections.abc import Collection
 
@@ -13,7 +13,7 @@ def _conditions(side: ComparedRun, with_device: bool) -> dict[str, str]:
     machine, loaded = side.environment, side.loaded
     hardware = f"{machine.hardware or machine.processor}, {machine.cores} cores"
     values = (
-        f"{hardware}, {loaded.device}" if with_device else hardware,
+        f"{hardware}, {loaded.device.summary}" if loaded.device and with_device else hardware,
         (machine.power_mode or "none") + (" with pinned clocks" if machine.clocks_pinned else ""),
         loaded.runtime,
         str(loaded.threads or "default"),
@@ -25,7 +25,7 @@ def _conditions(side: ComparedRun, with_device: bool) -> dict[str, str]:
 def require_alike(
     baseline: ComparedRun, candidate: ComparedRun, allowed: Collection[str]
 ) -> list[str]:
-    """Returns a note on each difference that was allowed."""
+    """Refuse conditions that differ, unless `allowed`. Returns a note on each allowed one."""
     # `bench --latency-only` records no device.
     with_device = bool(baseline.loaded.device and candidate.loaded.device)
     old, new = _conditions(baseline, with_device), _conditions(candidate, with_device)
@@ -37,16 +37,17 @@ def require_alike(
     if refused := [name for name in differences if name not in allowed]:
         flags = " ".join(f"--allow-different {name}" for name in refused)
         raise InputError(
-            f"The two sides differ in {' and in '.join(differences[name] for name in refused)}. "
+            f"The two runs differ in {' and in '.join(differences[name] for name in refused)}. "
             f"Measure both alike, or if that is what you mean to compare, add {flags}."
         )
     return [f"Allowed to differ in {text}." for text in differences.values()]
 
 
 def require_unthrottled(side: ComparedRun, thermal: Thermal) -> None:
+    """Refuse times that were measured while the machine throttled."""
     if thermal.throttled:
         raise InputError(
             f"The machine throttled ({format_list(thermal.throttled_by)}) while it timed "
-            f"{side.path}, so "
-            "those times cannot be compared. Let it cool, or lower its power mode, and run again."
+            f"{side.path}, so those times cannot be compared. Let it cool, or "
+            "lower its power mode, and run again."
         )

@@ -1,4 +1,4 @@
-"""Naming the blocks behind a regression."""
+"""Finding the modules that caused a regression."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,14 +7,17 @@ from edgeyard.benchmarks.profile.records import Block, Profile, grouped
 
 # A block is named if it holds this share of the whole growth.
 NOTABLE = 0.15
-# Its parts are named in its place if the notable ones hold this share of its own.
+# Its children are named instead if the notable ones hold this share of the block's growth.
 EXPLAINED = 0.6
 # Where none is notable, this many of the largest are named.
 SPREAD = 3
 
 
 def grown(sides: Sequence[RunSummary], profiles: Sequence[Profile]) -> list[Growth]:
-    """The baseline comes first in each. With no profiles, only a frame's stages can be named."""
+    """The blocks that grew most. In both arguments, the baseline comes before the candidate.
+
+    With no profiles, only a frame's stages can be named.
+    """
     if profiles and all(profile.total.ms for profile in profiles):
         old, new = map(_shared_out, sides, profiles)
         return _holding_growth(old, new, "ms")
@@ -24,7 +27,7 @@ def grown(sides: Sequence[RunSummary], profiles: Sequence[Profile]) -> list[Grow
 
 
 def _holding_growth(old: Sequence[Block], new: Sequence[Block], measure: str) -> list[Growth]:
-    """The innermost such blocks, largest first."""
+    """The innermost blocks in which `measure` grew notably, largest growth first."""
 
     def size(*blocks: Block) -> float:
         return sum(getattr(block, measure) or 0 for block in blocks)

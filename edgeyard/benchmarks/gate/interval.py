@@ -32,12 +32,13 @@ FEWEST_ROUNDS = next(rounds for rounds in itertools.count(1) if _rules_out(round
 
 
 def interval(ratios: Sequence[float]) -> tuple[float, float] | None:
-    """None while there are too few rounds to rule anything out."""
+    """The interval on the median. None while there are too few rounds to rule anything out."""
     ordered = sorted(ratios)
     kept = next(against for against in itertools.count() if not _rules_out(len(ordered), against))
     return (ordered[kept - 1], ordered[-kept]) if kept else None
 
 
 def outcome(ratios: Sequence[float], margin: float) -> Decision:
+    """Whether the whole interval is within the margin, beyond it, or neither."""
     low, high = interval(ratios) or (0, math.inf)
     return "regression" if low > 1 + margin else "pass" if high <= 1 + margin else "inconclusive"

@@ -18,6 +18,8 @@ P99_FRAMES = 100
 
 @dataclass(frozen=True)
 class TimeLimits:
+    """The limits that a `bench` result can show to be met."""
+
     max_p99_ms: float | None
     min_fps: float | None
     max_joules: float | None
@@ -28,9 +30,11 @@ class TimeLimits:
 
     @property
     def given(self) -> list[float]:
+        """Those that are set."""
         return [limit for limit in vars(self).values() if limit is not None]
 
     def applied_to(self, result: BenchResult) -> Iterator[Limit]:
+        """Each limit that is set, with the result's figure."""
         if self.max_p99_ms is not None:
             frames = len(result.samples_ms["inference"])
             few = f"it takes {P99_FRAMES} frames, and {frames} were timed"
@@ -51,7 +55,7 @@ def accuracy_limit(
     candidate: BundleIdentity,
     baseline: BundleIdentity,
 ) -> tuple[Limit, str | None]:
-    """The limit on the candidate's own score, and a note if that had to be found without an id."""
+    """The limit on the candidate's own score, and a note if an old file had no bundle id for it."""
     if not 0 <= least <= 1:
         raise InputError("Give --min-accuracy from 0 to 1, or as a percentage such as 90%.")
     name = score or "accuracy"

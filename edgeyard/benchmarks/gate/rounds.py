@@ -3,64 +3,58 @@
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
-TURN_MS = 10
-# A side's time and frames: a round has at least the first of each, and ends by the second.
-ROUND_MS, ROUND_FRAMES = (100, 800), (5, 15)
+from edgeyard.benchmarks.timing.loop import Duration, Frames, Timings, take_turns
+
+# How long each bundle runs in a round: if its times are steady, and if they are not.
+SHORTEST, LONGEST = Duration(100, fewest=5), Duration(800, fewest=15)
+# A device is slow to open and to reach its clock speed, so each visit takes the longest time.
+_ON_DEVICE = Duration(LONGEST.ms, SHORTEST.fewest)
 # Other work only ever adds time, so the fast frames are those that tell most about the bundle.
 PERCENTILE = 10
-# A round is settled once twice that share of its frames are this near to the fastest.
-SETTLED = 1.05
-
-# Milliseconds, with a row for each frame and a column for each stage.
-Frames = np.ndarray
+# Times are steady once twice that share of the frames are within this factor of the fastest.
+STEADY = 1.05
 
 
-class Timer(Protocol):
+class RoundTimer(Protocol):
+    """What a round needs of a `TimingProcess`."""
+
     def load(self) -> None: ...
 
-    def take_turn(self, ms: float) -> Frames:
-        """At least one frame, and more until `ms` have passed."""
+    def take_turn(self, timings: Timings) -> None: ...
 
 
-Start = Callable[[], AbstractContextManager[Timer]]
+Start = Callable[[], AbstractContextManager[RoundTimer]]
 
 
 def frame_ms(frames: Frames) -> float:
+    """The time that stands for these frames: a low percentile of their totals."""
     return float(np.percentile(frames.sum(axis=1), PERCENTILE))
 
 
 def play_round(starts: Sequence[Start], together: bool, order: random.Random) -> list[Frames]:
-    """Each side's frames. Unless `together`, one process ends before the next starts."""
+    """Each process's frames. Unless `together`, one process ends before the next starts."""
     sides = order.sample(range(len(starts)), len(starts))
     frames: dict[int, Frames] = {}
-    # A device is slow to open and to reach its clock speed, so each visit takes the longest time.
-    least_ms = ROUND_MS[0] if together else ROUND_MS[1]
+    is_done = partial(_is_done, SHORTEST if together else _ON_DEVICE)
     for group in [sides] if together else [[side] for side in sides]:
         with ExitStack() as stack:
             timers = [stack.enter_context(starts[side]()) for side in group]
             for timer in timers:  # in turn, since two may write one cache
                 timer.load()
-            frames |= zip(group, _take_turns(timers, least_ms, order), strict=True)
+            timings = take_turns([timer.take_turn for timer in timers], is_done, order)
+            frames |= zip(group, (each.frames for each in timings), strict=True)
     return [frames[side] for side in sorted(frames)]
 
 
-def _take_turns(timers: Sequence[Timer], least_ms: float, order: random.Random) -> list[Frames]:
-    turns: list[list[Frames]] = [[] for _ in timers]
-    while True:
-        for side in order.sample(range(len(timers)), len(timers)):
-            turns[side].append(timers[side].take_turn(TURN_MS))
-        frames = [np.concatenate(taken) for taken in turns]
-        if all(_is_enough(side.sum(axis=1), least_ms) for side in frames):
-            return frames
-
-
-def _is_enough(ms: np.ndarray, least_ms: float) -> bool:
-    """A disturbed round goes on, to reach a quiet spell. No side is compared with the other."""
-    if ms.sum() < least_ms or len(ms) < ROUND_FRAMES[0]:
-        return False
-    settled = np.percentile(ms, 2 * PERCENTILE) <= SETTLED * ms.min()
-    return bool(settled or (ms.sum() >= ROUND_MS[1] and len(ms) >= ROUND_FRAMES[1]))
+def _is_done(shortest: Duration, timings: Sequence[Timings]) -> bool:
+    """A noisy round goes on, to reach a quiet spell. The bundles are not compared here."""
+    unfinished = (each for each in timings if not LONGEST.is_over_for([each]))
+    totals = (each.frames.sum(axis=1) for each in unfinished)
+    return shortest.is_over_for(timings) and all(
+        np.percentile(ms, 2 * PERCENTILE) <= STEADY * ms.min() for ms in totals
+    )

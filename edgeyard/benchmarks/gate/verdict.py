@@ -13,7 +13,7 @@ from edgeyard.manifest import Origin, Record
 
 
 class RunSummary(Record):
-    """One side."""
+    """The baseline or the candidate, and its times."""
 
     name: str
     stored: bool
@@ -31,10 +31,13 @@ class RunSummary(Record):
 
     @property
     def ms(self) -> float:
+        """A frame's time: the median of the rounds."""
         return statistics.median(self.rounds_ms)
 
 
 class Limit(Record):
+    """An absolute limit on the candidate, and whether it was met."""
+
     name: str
     limit: float
     at_least: bool = False
@@ -45,11 +48,15 @@ class Limit(Record):
 
 
 class Growth(Record):
+    """A block that grew, as it is in each bundle."""
+
     baseline: Block
     candidate: Block
 
 
 class Verdict(ResultFile):
+    """What `check` returns: pass, regression or inconclusive, with the evidence."""
+
     format: str = "edgeyard-check"
     environment: Environment
     # A limit that is not met makes this a regression, whatever the `latency`.
@@ -68,9 +75,11 @@ class Verdict(ResultFile):
 
     @property
     def rounds(self) -> int:
+        """How many rounds were played."""
         return len(self.candidate.rounds_ms)
 
     @property
     def exit_status(self) -> int:
+        """The command's exit status: 0, 1 or 3."""
         failures = {"regression": VerificationError, "inconclusive": InconclusiveError}
         return failures[self.verdict].exit_status if self.verdict in failures else 0

@@ -8,18 +8,22 @@ from edgeyard.manifest import UNTRAINED
 
 @dataclass(frozen=True)
 class TextTable:
+    """Cells as text. The columns after the first `text_columns` hold numbers."""
+
     header: tuple[str, ...]
     rows: list[tuple[str, ...]]
     text_columns: int = 1
 
 
 def headline(verdict: Verdict) -> str:
+    """The verdict and its reason, in one sentence."""
     missed = sum(not limit.met for limit in verdict.limits)
     limits = f"{missed} of {len(verdict.limits)} limits not met, and " if missed else ""
     return f"{verdict.verdict.capitalize()}: {limits}{latency(verdict)}"
 
 
 def latency(verdict: Verdict) -> str:
+    """The change in latency and its interval, against the margin."""
     bounds = " to ".join(f"{ratio - 1:+.1%}" for ratio in verdict.interval or ())
     spread = f"{verdict.confidence:.0%} interval {bounds}" if bounds else "no interval"
     place = {"pass": "within", "regression": "beyond", "inconclusive": "not clear of"}
@@ -30,6 +34,7 @@ def latency(verdict: Verdict) -> str:
 
 
 def limit_row(limit: Limit) -> tuple[str, str, str, str]:
+    """A limit's name, what it allows, what was measured, and whether it was met."""
     return (
         limit.name,
         f"{'at least' if limit.at_least else 'at most'} {limit.limit:g}",
@@ -39,6 +44,7 @@ def limit_row(limit: Limit) -> tuple[str, str, str, str]:
 
 
 def tables(verdict: Verdict) -> list[TextTable]:
+    """The two bundles, and if there are any, the blocks that grew and the limits."""
     sides: list[tuple[str, ...]] = [
         (
             role,
@@ -69,6 +75,7 @@ def tables(verdict: Verdict) -> list[TextTable]:
 
 
 def notes(verdict: Verdict) -> list[str]:
+    """The verdict's notes, and a warning if the model is untrained."""
     return [*verdict.notes, *([UNTRAINED] if verdict.candidate.model.untrained else [])]
 
 

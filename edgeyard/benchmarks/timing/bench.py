@@ -2,41 +2,54 @@
 
 import logging
 import math
-import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from edgeyard.benchmarks.machine import environment
 from edgeyard.benchmarks.power.external import external_meter
 from edgeyard.benchmarks.power.recording import require_readings
 from edgeyard.benchmarks.results import BenchReport, BenchResult, Mept
-from edgeyard.benchmarks.timing.bundle_timer import MOST_RUNS, BundleTimer
+from edgeyard.benchmarks.timing.bundle_timer import BundleTimer
+from edgeyard.benchmarks.timing.loop import Duration, take_turns
 from edgeyard.benchmarks.timing.startup import measure_startup
-from edgeyard.benchmarks.timing.sustained import Load
+from edgeyard.benchmarks.timing.sustained import SustainedLoad
 from edgeyard.bundle import Bundle
-from edgeyard.errors import InputError, PrerequisiteError
+from edgeyard.errors import EdgeyardError, InputError
+from edgeyard.options import Size
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.runner import Runner
+from edgeyard.storage import PathLike
 
 log = logging.getLogger("edgeyard")
-WARM_UP_RUNS = 3
+WARM_UP_RUNS, FEWEST_RUNS, MOST_RUNS = 3, 20, 100_000
 LARGEST_FRAME_SIDE = 16384
 
 
-def _take_turns(trials: Sequence[BundleTimer], load: Load, latency_only: bool) -> list[BenchResult]:
+def require_valid(threads: int | None, frame_size: Size | None) -> None:
+    """Refuse a number of threads or a frame size that cannot be timed."""
+    if threads is not None and threads < 1:
+        raise InputError("Give 1 or more --threads.")
+    if frame_size and not 0 < min(frame_size) <= max(frame_size) <= LARGEST_FRAME_SIDE:
+        raise InputError(f"Give --frame-size from 1 to {LARGEST_FRAME_SIDE} pixels a side.")
+
+
+def _measure(
+    timers: Sequence[BundleTimer], duration: Duration, load: SustainedLoad | None
+) -> list[BenchResult]:
     log.info("Timing")
-    while waiting := [trial for trial in trials if not trial.is_done(load.seconds, load.runs)]:
-        for trial in waiting:
-            trial.take_turn(load.seconds, load.runs)
-    return [trial.result() if latency_only else trial.result_under(load) for trial in trials]
+    turns = [partial(timer.take_turn, duration) for timer in timers]
+    timed = zip(timers, take_turns(turns, duration.is_over_for), strict=True)
+    return [x.full_result(frames, load) if load else x.result(frames) for x, frames in timed]
 
 
-def _with_footprint(result: BenchResult, bundle: Bundle, settings: Settings) -> BenchResult:
+def _with_startup(result: BenchResult, bundle: Bundle, settings: Settings) -> BenchResult:
     try:
         fields = measure_startup(bundle.path, settings, result.frame_size)
-    except PrerequisiteError as reason:
-        why = dict.fromkeys(("load_ms", "peak_memory_mb"), str(reason))
+    except (EdgeyardError, OSError) as reason:
+        why = dict.fromkeys(("load_ms", "peak_memory_mb"), f"a fresh process failed: {reason}")
         fields = {"not_measured": result.not_measured | why}
     return result.model_copy(update=fields)
 
@@ -50,61 +63,62 @@ def _with_mept(result: BenchResult, score: float) -> BenchResult:
 
 
 def bench(
-    *bundles: str | os.PathLike[str],
+    *bundles: PathLike,
     threads: int | None = None,
     seconds: float = 5.0,
     runs: int | None = None,
-    frame_size: tuple[int, int] | None = None,
+    frame_size: Size | None = None,
     fps: float | None = None,
     scores: Sequence[float] = (),
     meter_command: str | None = None,
     meter_port: str | None = None,
-    dla: int | None = None,
-    device: str | None = None,
     latency_only: bool = False,
-    clock: Callable[[], float] = time.perf_counter,
+    **run_options: Any,
 ) -> BenchReport:
     """Time each bundle for `seconds`, or for `runs` frames, taking turns.
 
     Then, unless `latency_only`, run each alone for its throughput, power and memory.
+    `run_options` are the targets' own, as for `load`.
     """
-    if not bundles or (threads is not None and threads < 1):
-        raise InputError("Give a bundle, and 1 or more threads.")
+    require_valid(threads, frame_size)
+    if not bundles:
+        raise InputError("Give one or more bundles.")
     if not 0 < seconds <= 3600 or not 0 < (1 if runs is None else runs) <= MOST_RUNS:
         raise InputError(
             f"Give --seconds up to 3600 and --runs up to {MOST_RUNS}, both above zero."
         )
-    if frame_size and not 0 < min(frame_size) <= max(frame_size) <= LARGEST_FRAME_SIDE:
-        raise InputError(f"Give --frame-size from 1 to {LARGEST_FRAME_SIDE} pixels a side.")
     if fps is not None and not 0.1 <= fps <= 1000:
         raise InputError("Give --fps from 0.1 to 1000.")
     if len(scores) not in (0, len(bundles)) or not all(0 <= x < math.inf for x in scores):
         raise InputError("Give --score once for each bundle, in their order, and not below zero.")
-    load = Load(seconds, runs, fps, external_meter(meter_command, meter_port))
-    if latency_only and (fps or scores or load.meter):
+    meter = external_meter(meter_command, meter_port)
+    if latency_only and (fps or scores or meter):
         raise InputError("--latency-only takes no --fps, --score or meter. Leave it out.")
+    sustained = Duration(fewest=runs, most=runs) if runs else Duration(1000 * seconds)
+    duration = sustained if runs else replace(sustained, fewest=FEWEST_RUNS, most=MOST_RUNS)
+    load = None if latency_only else SustainedLoad(sustained, fps, meter)
     opened, machine = list(map(Bundle.open, bundles)), environment()
-    settings = Settings(threads, dla=dla, device=device)
-    if load.meter:
-        require_readings(load.meter)
+    settings = Settings(threads, **run_options)
+    if meter:
+        require_readings(meter)
     timed: dict[int, BenchResult] = {}
     with ExitStack() as stack:
         sharing: dict[int, BundleTimer] = {}
         for index, bundle in enumerate(opened):
             log.info("Loading %s", bundle.path)
-            trial = BundleTimer(stack.enter_context(Runner(bundle, settings)), frame_size, clock)
+            timer = BundleTimer(stack.enter_context(Runner(bundle, settings)), frame_size)
             for _ in range(WARM_UP_RUNS):
-                trial.run_once()
-            if trial.runner.backend.exclusive:  # the next bundle may need its device
-                with trial.runner:
-                    (timed[index],) = _take_turns([trial], load, latency_only)
+                timer.time_frame()
+            if timer.runner.backend.exclusive:  # the next bundle may need its device
+                with timer.runner:
+                    (timed[index],) = _measure([timer], duration, load)
             else:
-                sharing[index] = trial
+                sharing[index] = timer
         if sharing:
-            timed |= zip(sharing, _take_turns([*sharing.values()], load, latency_only), strict=True)
+            timed |= zip(sharing, _measure([*sharing.values()], duration, load), strict=True)
     results = [timed[index] for index in range(len(opened))]
     if not latency_only:
-        results = [_with_footprint(*pair, settings) for pair in zip(results, opened, strict=True)]
+        results = [_with_startup(*pair, settings) for pair in zip(results, opened, strict=True)]
     if scores:
         results = list(map(_with_mept, results, scores))
     return BenchReport(environment=machine, results=tuple(results))

@@ -1,52 +1,42 @@
 """A bundle's load time and peak memory, in a process that holds nothing else."""
 
-import json
 import re
-import subprocess
-import sys
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 
+from edgeyard.benchmarks.timing.process import FreshProcess
 from edgeyard.bundle import Bundle
-from edgeyard.errors import PrerequisiteError, first_line
+from edgeyard.options import Size
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.runner import Runner
 from edgeyard.tasks.base import FrameTask, Inputs
 
 FRAMES, TIMEOUT_S = 3, 300
-# With the caller's import path, so that no file in the working folder shadows a module.
-_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.measure(sys.argv[1])"
 
 
-def example_inputs(runner: Runner, frame_size: tuple[int, int] | None) -> Inputs:
+def example_inputs(runner: Runner, frame_size: Size | None) -> Inputs:
+    """A generated frame of that size, or the probe's inputs for a model with no task."""
     if isinstance(runner.task, FrameTask):
         return runner.task.example(frame_size)
     return runner.bundle.probe(whole_model=True)[0]
 
 
-def measure_startup(bundle: Path, settings: Settings, frame_size: tuple[int, int] | None) -> dict:
-    """The fields of a `BenchResult`."""
-    job = json.dumps([str(bundle), asdict(replace(settings, build=False)), frame_size])
-    command = [sys.executable, "-c", _PROGRAM, job, *sys.path]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
-    except subprocess.TimeoutExpired:
-        raise PrerequisiteError(f"a fresh process took over {TIMEOUT_S} s") from None
-    if done.returncode:
-        said = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-        raise PrerequisiteError(f"a fresh process failed ({first_line(said)})")
-    return json.loads(re.findall(r'{"load_ms".*?}', done.stdout)[-1])  # vendors print there too
+def measure_startup(bundle: Path, settings: Settings, frame_size: Size | None) -> dict:
+    """The `load_ms` and `peak_memory_mb` of a `BenchResult`."""
+    with FreshProcess(bundle) as process:
+        settings = replace(settings, build=False)
+        return process.ask(_measure, bundle, settings, frame_size, timeout_s=TIMEOUT_S)
 
 
-def measure(job: str) -> None:
-    bundle, settings, frame_size = json.loads(job)
+def _measure(caller: Connection, bundle: Path, settings: Settings, frame_size: Size | None) -> None:
     start = time.perf_counter()
-    with Runner(Bundle.open(bundle), Settings(**settings)) as runner:
+    with Runner(Bundle.open(bundle), settings) as runner:
         load_ms = 1000 * (time.perf_counter() - start)
-        inputs = example_inputs(runner, frame_size and tuple(frame_size))
+        inputs = example_inputs(runner, frame_size)
         for _ in range(FRAMES):
             runner(**inputs)
     # getrusage would count the parent's memory at the fork.
     (peak_kib,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print(json.dumps({"load_ms": load_ms, "peak_memory_mb": int(peak_kib) * 1024 / 1e6}))
+    caller.send({"load_ms": load_ms, "peak_memory_mb": int(peak_kib) * 1024 / 1e6})

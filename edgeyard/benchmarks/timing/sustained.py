@@ -13,20 +13,21 @@ from edgeyard.benchmarks.power.meter import Meter, MeterError
 from edgeyard.benchmarks.power.recording import Recording
 from edgeyard.benchmarks.power.sensors import sensor_for
 from edgeyard.benchmarks.results import FixedRate, Latency, Power
+from edgeyard.benchmarks.timing.loop import Duration
 from edgeyard.runtimes.runner import Runner
 from edgeyard.tasks.base import Inputs
 
-# Whether to go on, given the frames and the seconds so far.
-GoOn = Callable[[int, float], bool]
+# Whether to keep running, given the frames and the seconds so far.
+KeepGoing = Callable[[int, float], bool]
 
 
-def flat_out(runner: Runner, inputs: Inputs, go_on: GoOn) -> float:
-    """Frames a second, overlapping as many as the device can."""
+def throughput(runner: Runner, inputs: Inputs, keep_going: KeepGoing) -> float:
+    """Frames a second with no pause, overlapping as many as the device can."""
     start = time.perf_counter()
 
     def samples() -> Iterator[Inputs]:
         count = 0
-        while go_on(count, time.perf_counter() - start):
+        while keep_going(count, time.perf_counter() - start):
             count += 1
             yield inputs
 
@@ -36,14 +37,17 @@ def flat_out(runner: Runner, inputs: Inputs, go_on: GoOn) -> float:
 def at_rate(
     work: Callable[[], object],
     fps: float,
-    go_on: GoOn,
+    keep_going: KeepGoing,
     clock: Callable[[], float] = time.perf_counter,
     sleep: Callable[[float], None] = time.sleep,
 ) -> tuple[FixedRate, float]:
-    """As with a camera, a busy runner goes on to the newest frame. Also gives answers a second."""
+    """Feed `work` frames at `fps`. Returns the result, and the frames answered a second.
+
+    As with a camera, a runner that was busy skips to the newest frame.
+    """
     delays: list[float] = []
     start, frame = clock(), 0
-    while not delays or go_on(frame, frame / fps):
+    while not delays or keep_going(frame, frame / fps):
         sleep(max(0, start + frame / fps - clock()))
         work()
         elapsed = clock() - start
@@ -57,26 +61,27 @@ def at_rate(
 
 
 @dataclass(frozen=True)
-class Load:
-    """Each run lasts `seconds`, or else `runs` frames, and as much longer as its meter needs."""
+class SustainedLoad:
+    """A run with no pause, and another at `fps` if given.
 
-    seconds: float
-    runs: int | None = None
+    Each lasts for `duration`, and as much longer as the meter needs.
+    """
+
+    duration: Duration
     fps: float | None = None
     # In place of the machine's own sensor.
     meter: Meter | None = None
 
     def measure(self, runner: Runner, inputs: Inputs) -> tuple[dict[str, Any], str | None]:
-        """The fields of a `BenchResult`, and why there is no power among them."""
+        """Returns fields for a `BenchResult`, and the reason if power could not be measured."""
         with ExitStack() as stack:
             try:
                 meter = self.meter or sensor_for(runner.backend.processor)
-                metered = _Metered(self, stack.enter_context(Recording(meter)))
+                metered = _Metered(self.duration, stack.enter_context(Recording(meter)))
             except MeterError as reason:
-                metered = _Metered(self, None, str(reason))
-            throughput = flat_out(runner, inputs, metered.begin())
-            fields: dict[str, Any] = {"throughput_fps": throughput}
-            fields["power"] = metered.end(throughput)
+                metered = _Metered(self.duration, None, str(reason))
+            fps = throughput(runner, inputs, metered.begin())
+            fields: dict[str, Any] = {"throughput_fps": fps, "power": metered.end(fps)}
             if self.fps:
                 rate, answered = at_rate(lambda: runner(**inputs), self.fps, metered.begin())
                 fields["fixed_rate"] = rate.model_copy(update={"power": metered.end(answered)})
@@ -84,21 +89,23 @@ class Load:
 
 
 class _Metered:
-    """Spans of load, each set against one span of rest."""
+    """Measures power over spans of load, after one span at idle."""
 
-    def __init__(self, load: Load, recording: Recording | None, problem: str | None = None) -> None:
-        self._load, self._recording, self.problem = load, recording, problem
+    def __init__(
+        self, duration: Duration, recording: Recording | None, problem: str | None = None
+    ) -> None:
+        self._duration, self._recording, self.problem = duration, recording, problem
         self._idle = recording.rest() if recording else slice(0)
 
-    def begin(self) -> GoOn:
-        load, recording = self._load, self._recording
+    def begin(self) -> KeepGoing:
+        recording = self._recording
         self._since, self._began = len(recording.series) if recording else 0, time.perf_counter()
 
-        def go_on(frames: int, seconds: float) -> bool:
-            short = frames < load.runs if load.runs else not frames or seconds < load.seconds
-            return bool(recording and recording.needs_more(self._since)) or short
+        def keep_going(frames: int, seconds: float) -> bool:
+            is_over = self._duration.is_over(frames, 1000 * seconds)
+            return bool(recording and recording.needs_more(self._since)) or not is_over
 
-        return go_on
+        return keep_going
 
     def end(self, fps: float) -> Power | None:
         if self._recording is None:
