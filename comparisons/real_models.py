@@ -65,7 +65,7 @@ class Faces(RealModel):
 
     @cached_property
     def _truth(self):
-        with edgeyard.load(self._bundle) as runner:
+        with edgeyard.load(self._bundle, emulate=True) as runner:
             return [faces(runner(**feeds), FACE_SCORE) for feeds in self.feeds]
 
     def scores(self, infer):

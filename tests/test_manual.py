@@ -18,7 +18,8 @@ from tests.support import with_recipe_weights
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"backbone": "timm/test_resnet", "mixer": "C", "enricher": ""}
-BRIEFLY = {"bench": ["--runs", "3"], "check": ["--rounds", "6"]}
+# Either of two tiny models may be the faster, so only a wide margin makes a pass certain.
+BRIEFLY = {"bench": ["--runs", "3"], "check": ["--margin", "1000%"]}
 
 
 def test_the_readmes_commands(cli, tmp_path, monkeypatch):
@@ -39,8 +40,7 @@ def test_the_readmes_commands(cli, tmp_path, monkeypatch):
     assert len(commands) >= 9
     for command in commands:
         outcome = cli(*command, *BRIEFLY.get(command[0], []))
-        # Which of two tiny models is faster is for the clock to say.
-        assert outcome.status in ((0, 1, 3) if command[0] == "check" else (0,)), outcome.err
+        assert outcome.status == 0, outcome.err
         assert outcome.out and "Error" not in outcome.err
     names = {"frame": scene.image, "horizon": scene.horizon}
     exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)

@@ -60,7 +60,7 @@ class _Survey:
         return self[np.sort(np.unique(self.hashes, axis=0, return_index=True)[1])]
 
     def found_in(self, other: "_Survey") -> np.ndarray:
-        """Which of these the other holds too, perhaps with another prompt or in another format."""
+        """Which of these the other holds too, perhaps with other inputs or in another format."""
         # An input that is the same in every sample tells none of them apart.
         varies = (other.hashes != other.hashes[0]).any(0)
         column = 0 if self.are_frames else int(varies.argmax())

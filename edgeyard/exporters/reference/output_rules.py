@@ -26,16 +26,21 @@ from edgeyard.passes.core.nodes import (
     operand,
     operands,
 )
+from edgeyard.runtimes.operators import POOLS, QDQ, RESHAPES, SELECTIONS
 from edgeyard.tasks.metrics.agreement import centred, select
 
 _UNIT_RANGE = frozenset({"HardSigmoid", "Sigmoid", "Softmax"})
-_UNCHANGED = frozenset({"Cast", "DequantizeLinear", "Identity", "QuantizeLinear"})
-_RESHAPES = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
-_PICKS = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "Split", "Transpose"})
-_WITHIN_RANGE = frozenset(
-    {"AveragePool", "Expand", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Pad", "ReduceMax"}
-    | {"ReduceMean", "ReduceMin", "Resize", "Tile", "TopK"}
-)
+_UNCHANGED = QDQ | {"Cast", "Identity"}
+_WITHIN_RANGE = POOLS | {
+    "ReduceMax",
+    "ReduceMean",
+    "ReduceMin",
+    "Expand",
+    "Pad",
+    "Resize",
+    "Tile",
+    "TopK",
+}
 _ELEMENTWISE = frozenset({"Add", "Clip", "Div", "Exp", "Mul", "Pow", "Relu", "Sqrt", "Sub", "Tanh"})
 # The bound that stands for whole numbers, and the one for a value that has none.
 _WHOLE, _UNBOUNDED = -1.0, math.inf
@@ -133,11 +138,11 @@ def _trace(value: ir.Value, depth: int, trace: Callable[..., np.ndarray]) -> np.
         return np.broadcast_to(found, [*(n or 1 for n in dims(x)), 2]) if whole_shape else found
 
     with suppress(ValueError, IndexError, TypeError, RuntimeError):  # a shape is not known
-        if op in _UNCHANGED or (op in _RESHAPES | _PICKS and of(operand(node, 0)).ndim == 1):
+        if op in _UNCHANGED or (op in RESHAPES | SELECTIONS and of(operand(node, 0)).ndim == 1):
             return of(operand(node, 0))
-        if op in _RESHAPES:
+        if op in RESHAPES:
             return of(operand(node, 0), True).reshape(*shape, 2)
-        if op in _PICKS:
+        if op in SELECTIONS:
             planes = np.moveaxis(of(operand(node, 0), True), -1, 0)
             return np.stack([_picked(node, plane)[value.index() or 0] for plane in planes], -1)
         if op == "Concat":
