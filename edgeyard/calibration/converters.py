@@ -1,4 +1,4 @@
-"""Each precision behind one contract: convert with some layers kept, and rank the layers."""
+"""One converter for each precision. Each can keep some layers in a higher precision."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -26,17 +26,24 @@ _BEFORE_RELU = ("Add", *WEIGHTED)
 
 @dataclass(frozen=True)
 class Converted:
+    """A graph in its reduced precision."""
+
     model: ir.Model
-    # The nodes that the runtime must not lower by itself.
+    # The nodes that the runtime must keep in FP32.
     fp32_nodes: tuple[str, ...] = ()
-    # Of the MACs, in the reduced precision.
+    # The share of the MACs that is in the reduced precision.
     share: float = 0
 
 
 class PrecisionConverter(ABC):
+    """Converts an FP32 graph to one precision, and measures which layers suffer most from it.
+
+    `floats` is the precision of the nodes that are not in INT8.
+    """
+
     precision: str
     floats: str
-    # The approximations that the graph already holds.
+    # The names of the approximations that were applied to the graph.
     approximations: tuple[str, ...] = ()
 
     def __init__(
@@ -46,27 +53,31 @@ class PrecisionConverter(ABC):
 
     @property
     def label(self) -> str:
+        """The name in export's table, such as "int8+bf16", followed by any approximations."""
         usual = self.precision != "int8" or self.floats == self.target.int8.floats[0]
         return ", ".join(
             [self.precision if usual else f"{self.precision}+{self.floats}", *self.approximations]
         )
 
     @abstractmethod
-    def convert(self, kept: Collection[str]) -> Converted: ...
+    def convert(self, kept: Collection[str]) -> Converted:
+        """Convert the graph, with the nodes named in `kept` left in a higher precision."""
 
     def sensitivities(self) -> list[LayerSensitivity]:
-        """Empty where nothing can be kept in a higher precision."""
+        """The error that each layer adds. It is empty if the target has no higher precision."""
         return []
 
 
 class Fp32Converter(PrecisionConverter):
+    """Leaves the graph as it is."""
+
     precision = floats = "fp32"
 
     def convert(self, kept: Collection[str]) -> Converted:
         return Converted(self.model)
 
 
-class _ShortFloat(PrecisionConverter):
+class _SixteenBitConverter(PrecisionConverter):
     dtype: ir.DataType
 
     def sensitivities(self) -> list[LayerSensitivity]:
@@ -74,7 +85,7 @@ class _ShortFloat(PrecisionConverter):
 
     @cached_property
     def _sensitivities(self) -> list[LayerSensitivity]:
-        """Each layer together with the nodes that follow it."""
+        """Measure each layer together with the nodes up to the next layer."""
         if "fp32" not in self.target.precisions:
             return []
         nodes = [node for node in self.model.graph if node.outputs[0].dtype == FLOAT]
@@ -83,7 +94,7 @@ class _ShortFloat(PrecisionConverter):
         errors = rounding_errors(self.model, roundings, self.feeds, self.rules)
         starts = [i for i, node in enumerate(nodes) if i == 0 or op_type(node) in WEIGHTED]
         return [
-            # With the layer that reads the last of them, which would round it again.
+            # The next layer is included, or it would round the group's output again.
             LayerSensitivity(
                 tuple(node.name or "" for node in nodes[start : end + 1]),
                 sum(errors[start:end]),
@@ -97,8 +108,8 @@ class _ShortFloat(PrecisionConverter):
         return 1 - kept / (cost.measure(self.model.graph).macs or 1)
 
 
-class Bf16Converter(_ShortFloat):
-    """The runtime converts as it loads, and its range is FP32's."""
+class Bf16Converter(_SixteenBitConverter):
+    """Only lists the nodes to keep in FP32, since the runtime converts to bf16 as it loads."""
 
     precision = floats = "bf16"
     dtype = BFLOAT
@@ -107,29 +118,33 @@ class Bf16Converter(_ShortFloat):
         return Converted(self.model, tuple(sorted(kept)), self._share(kept))
 
 
-class Fp16Converter(_ShortFloat):
+class Fp16Converter(_SixteenBitConverter):
+    """Converts to FP16. Nodes that would overflow stay in FP32, or else are rescaled."""
+
     precision = floats = "fp16"
     dtype = HALF
 
     @cached_property
     def in_range(self) -> tuple[ir.Model, set[str]]:
-        """The graph, still in FP32, and the nodes that must stay so."""
+        """The FP32 graph, made safe for FP16's range, and the nodes that must stay in FP32."""
         model = self.model.clone()
         clamp_masks(model.graph)
         peaks = measure_peaks(model, self.feeds)
         if "fp32" in self.target.precisions:
-            return model, _endangered(model.graph, peaks)
+            return model, _overflowing(model.graph, peaks)
         rescale(model.graph, peaks)
         return model, set()
 
     def convert(self, kept: Collection[str]) -> Converted:
-        model, endangered = self.in_range
-        PassManager(model := model.clone()).apply(to_fp16(self.target, {*kept, *endangered}))
+        model, overflowing = self.in_range
+        PassManager(model := model.clone()).apply(to_fp16(self.target, {*kept, *overflowing}))
         in_fp32 = tuple(fp32_nodes(model.graph))
         return Converted(model, in_fp32, self._share(in_fp32))
 
 
 class Int8Converter(PrecisionConverter):
+    """Converts to INT8 with a calibrated `Quantiser`, and the other nodes to `floats`."""
+
     precision = "int8"
 
     def __init__(
@@ -147,16 +162,15 @@ class Int8Converter(PrecisionConverter):
 
     @cached_property
     def peaks(self) -> Peaks:
+        """The largest magnitude of each tensor on the calibration samples."""
         return measure_peaks(self.model, self.feeds)
 
     def convert(self, kept: Collection[str]) -> Converted:
         model, in_fp32 = self.quantiser.convert(kept), []
         if self.floats == "fp16":
-            region, endangered = (
-                int8_region(model.graph),
-                _endangered(self.model.graph, self.peaks),
-            )
-            PassManager(model).apply(to_fp16(self.target, region | endangered))
+            region = int8_region(model.graph)
+            overflowing = _overflowing(self.model.graph, self.peaks)
+            PassManager(model).apply(to_fp16(self.target, region | overflowing))
             in_fp32 = [name for name in fp32_nodes(model.graph) if name not in region]
         return Converted(model, tuple(in_fp32), self.quantiser.share_in_int8(kept))
 
@@ -178,5 +192,5 @@ class Int8Converter(PrecisionConverter):
         return model, scales
 
 
-def _endangered(graph: ir.Graph, peaks: Peaks) -> set[str]:
-    return {node.name or "" for node in graph if peaks.endangers(node)}
+def _overflowing(graph: ir.Graph, peaks: Peaks) -> set[str]:
+    return {node.name or "" for node in graph if peaks.overflows(node)}

@@ -1,7 +1,8 @@
-"""Bringing a tensor's channels to like sizes, by scaling the weights on both sides of it.
+"""Cross-layer equalisation: scaling the weights around a tensor so its channels have similar
+ranges.
 
-One scale must serve a whole tensor, so without this a small channel gets only a few levels. It is
-exact: only operators that let a positive scale through stand between the layers.
+A tensor has a single INT8 scale, so a channel with a small range would get only a few levels. The
+rewrite is exact, since f(s·x) = s·f(x) for every operator that a scale s > 0 is moved across.
 """
 
 import itertools
@@ -27,7 +28,7 @@ _SHARPNESS = 32
 
 
 class Channels:
-    """Labels each channel of each tensor. Channels that must be scaled alike share a label."""
+    """Labels each channel of each tensor. Channels that must share a scale get the same label."""
 
     def __init__(self, graph: ir.Graph, layers: Sequence[WeightedLayer]) -> None:
         self._layers = {layer.node: layer for layer in layers}
@@ -72,7 +73,7 @@ class Channels:
             self._labels[value], self.axes[value] = labels, axis
 
     def _through(self, node: ir.Node, axis: int) -> list[np.ndarray]:
-        """The labels of the node's results, or none if a scale cannot pass through it."""
+        """The labels of the node's outputs. It is empty if a scale cannot pass through the node."""
         op, inputs, shape = op_type(node), operands(node), dims(node.outputs[0])
         before = dims(inputs[0])
         keeps_channels = before[: axis + 1] == shape[: axis + 1]
@@ -98,7 +99,7 @@ class Channels:
         return []
 
     def _moved(self, node: ir.Node, axis: int) -> tuple[int, list[np.ndarray]]:
-        """Likewise, for a node that moves the channels to another axis."""
+        """The new axis and the labels, for a node that moves the channels to another axis."""
         x, shape = operand(node, 0), dims(node.outputs[0])
         labels = self._labels[x]
         if op_type(node) == "Transpose" and (order := attribute(node, "perm")):
@@ -110,7 +111,7 @@ class Channels:
         return axis, []
 
     def equalise(self, ranges: Mapping[ir.Value, np.ndarray]) -> dict[ir.Value, np.ndarray]:
-        """Scale the weights for tensors with these ranges. Returns each channel's divisor."""
+        """Rescale the weights, given each channel's range. Returns each channel's divisor."""
         tensors = [(self._labels[v], sizes) for v, sizes in ranges.items() if v in self._labels]
         divisors = _best_divisors([pair for pair in tensors if pair[1].any()], self._count)
         applied = {value: divisors[labels] for value, labels in self._labels.items()}
@@ -127,25 +128,26 @@ class Channels:
 
 
 def _best_divisors(tensors: Sequence[tuple[np.ndarray, np.ndarray]], count: int) -> np.ndarray:
-    """Those that give the least rounding noise, relative to each channel's own range.
+    """Find the divisors that minimise rounding noise, relative to each channel's own range.
 
-    For one tensor they are its ranges. Along a residual stream, many tensors must share them.
+    For a single tensor they equal its ranges. Along a residual stream, many tensors must share
+    them.
     """
     largest, terms = np.zeros(count), []
     for labels, sizes in tensors:
         sizes = np.maximum(sizes, sizes.max() * 1e-6)
         np.maximum.at(largest, labels, sizes)
-        worth = 1 / (sizes**2 + np.median(sizes) ** 2 / 16)  # a near-dead channel has little
-        terms.append((labels, np.log(sizes), worth / len(sizes)))
+        weight = 1 / (sizes**2 + np.median(sizes) ** 2 / 16)  # near-dead channels count less
+        terms.append((labels, np.log(sizes), weight / len(sizes)))
     largest[_FIXED] = 1
 
     def noise(logs: np.ndarray) -> tuple[float, np.ndarray]:
         total, slope = 0.0, np.zeros(count)
-        for labels, log_sizes, worth in terms:
+        for labels, log_sizes, weight in terms:
             reach = _SHARPNESS * (log_sizes - logs[labels])
             top = np.exp(reach - reach.max())  # a smooth maximum sets the tensor's step
             step = np.exp(2 * (reach.max() + np.log(top.sum())) / _SHARPNESS)
-            each = step * worth * np.exp(2 * logs[labels])
+            each = step * weight * np.exp(2 * logs[labels])
             total += each.sum()
             np.add.at(slope, labels, 2 * (each - each.sum() * top / top.sum()))
         slope[_FIXED] = 0

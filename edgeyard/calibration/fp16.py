@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from edgeyard.passes.core.building import add_constant
 from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import constant, op_type, operand, operands
 from edgeyard.runtimes.emulator import FLOAT, HALF, cast_node, retype, retype_attributes
@@ -17,12 +18,14 @@ _GRID_ARITHMETIC = frozenset({"Add", "Concat", "Div", "Mul", "Reshape", "Sub", "
 
 
 def to_fp16(target: Target, in_fp32: Collection[str] = ()) -> Pass:
+    """Make a pass that converts all nodes to FP16, except `in_fp32` and those that need FP32."""
+
     def run(model: ir.Model) -> Changes:
         graph = model.graph
         kept = _needing_fp32(graph) if "fp32" in target.precisions else set()
         kept |= {node for node in graph if node.name in in_fp32}
         floats = {value for value in graph.outputs if value.dtype == FLOAT}
-        converter = _Converter(graph, target.smallest_guard)
+        converter = _Fp16Rewriter(graph, target.smallest_guard)
         for node in list(graph):
             converter.convert(node, FLOAT if node in kept else HALF)
         for index, value in enumerate(graph.outputs):
@@ -44,7 +47,7 @@ def fp32_nodes(graph: ir.Graph) -> list[str]:
 
 
 def _needing_fp32(graph: ir.Graph) -> set[ir.Node]:
-    """Control flow, and sampling with its grid: in FP16 a grid is off by hundredths of a pixel."""
+    """Control flow, and GridSample with its grid, which FP16 moves by hundredths of a pixel."""
     kept = {node for node in graph if _nested(node) or op_type(node) == "GridSample"}
     grids = [operand(node, 1) for node in kept if op_type(node) == "GridSample"]
     while grids:
@@ -61,7 +64,7 @@ def _nested(node: ir.Node) -> list[ir.Node]:
 
 
 def _takes_half(node: ir.Node, index: int, opset: int) -> bool:
-    """ONNX fixes some inputs as float32, such as Resize's scales."""
+    """Whether this input may be FP16. ONNX fixes some as FP32, such as Resize's scales."""
     formals = onnx.defs.get_schema(node.op_type, opset).inputs
     return _HALF_TYPE in formals[min(index, len(formals) - 1)].types
 
@@ -71,53 +74,46 @@ def _gives_half(node: ir.Node, opset: int) -> bool:
     return node.outputs[0].dtype != FLOAT or _HALF_TYPE in formal.types
 
 
-class _Converter:
+class _Fp16Rewriter:
     def __init__(self, graph: ir.Graph, smallest_guard: float) -> None:
         self._graph, self._smallest_guard = graph, smallest_guard
         self._floats = {
             v for v in ir.convenience.create_value_mapping(graph).values() if v.dtype == FLOAT
         }
         self._opset = graph.opset_imports[""]
-        self._twins: dict[tuple[ir.Value, str], ir.Value] = {}
+        self._copies: dict[tuple[ir.Value, str], ir.Value] = {}
 
     def convert(self, node: ir.Node, dtype: ir.DataType) -> None:
         dtype = dtype if _gives_half(node, self._opset) else FLOAT
         for reader in (node, *_nested(node)):
             for index, value in enumerate(reader.inputs):
                 wanted = dtype if _takes_half(reader, index, self._opset) else FLOAT
-                if (
-                    value
-                    and value in self._floats
-                    and value.graph is self._graph
-                    and value.dtype != wanted
-                ):
-                    reader.replace_input_with(index, self._twin(value, wanted, node))
+                own = value and value in self._floats and value.graph is self._graph
+                if value and own and value.dtype != wanted:
+                    reader.replace_input_with(index, self._copy_as(value, wanted, node))
         retype_attributes(node, FLOAT, dtype)
         for value in node.outputs:
             retype(value, FLOAT, dtype)
 
-    def _twin(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node) -> ir.Value:
-        """The value in the other type."""
+    def _copy_as(self, value: ir.Value, dtype: ir.DataType, reader: ir.Node) -> ir.Value:
+        """The value in the other type, as a Cast or a converted constant that readers share."""
         array = constant(value)
         role = dtype.name.lower()
         if array is not None and op_type(reader) in ("Add", "Clip", "Max", "Min", "Where"):
             array, role = self._in_range(array), "bound"
-        if (value, role) in self._twins:
-            return self._twins[value, role]
+        if (value, role) in self._copies:
+            return self._copies[value, role]
+        name = f"{value.name}.{role}"
         if array is None:
-            self._graph.insert_before(
-                reader, cast := cast_node(value, dtype, f"{value.name}.{role}")
-            )
-            twin = cast.outputs[0]
+            self._graph.insert_before(reader, cast := cast_node(value, dtype, name))
+            copy = cast.outputs[0]
         else:
-            with np.errstate(over="ignore"):  # verification names the layer
-                tensor = ir.tensor(np.asarray(array, dtype.numpy(), order="C"))
-            twin = ir.val(f"{value.name}.{role}", dtype, value.shape, const_value=tensor)
-            self._graph.register_initializer(twin)
-        return self._twins.setdefault((value, role), twin)
+            with np.errstate(over="ignore"):  # verification reports the layer that overflows
+                copy = add_constant(self._graph, name, np.asarray(array, dtype.numpy()))
+        return self._copies.setdefault((value, role), copy)
 
     def _in_range(self, array: np.ndarray) -> np.ndarray:
-        """A guard against dividing by zero stays above zero, and a mask of -1e12 stays finite."""
+        """Keep an epsilon above zero, and a mask such as -1e12 finite."""
         if array.size == 1 and abs(array.item()) < SMALLEST_HALF:
             return np.sign(array) * self._smallest_guard
         return np.where(np.isinf(array), array, array.clip(-LARGEST_HALF, LARGEST_HALF))

@@ -1,6 +1,6 @@
-"""Rounding a layer's weights so that each error is made up for by the weights still to round.
+"""GPTQ (Frantar et al., 2023): each weight's rounding error is offset by the weights after it.
 
-This is the method of Frantar and others' GPTQ (2023), on blocks of inputs.
+The covariance of the inputs is approximated as block-diagonal.
 """
 
 from dataclasses import dataclass
@@ -19,10 +19,12 @@ _STRIP = 64
 
 @dataclass(frozen=True)
 class Rounded:
-    # (groups, outputs, inputs), and (groups, outputs, 1).
+    """A layer's INT8 weights, with one scale for each output channel."""
+
+    # The integers are (groups, outputs, inputs), and their scales (groups, outputs, 1).
     whole: np.ndarray
     scales: np.ndarray
-    # What the bias must gain for each output to keep its mean.
+    # The bias correction that keeps each output's mean.
     shift: np.ndarray
     # The variance that rounding the weights adds to the outputs, summed over them.
     noise: float
@@ -31,7 +33,10 @@ class Rounded:
 def round_weights(
     matrix: np.ndarray, moments: Moments, has_bias: bool, partner: np.ndarray | None = None
 ) -> Rounded:
-    """With each weight's `partner`, no pair adds up to more than a CPU's kernel can hold."""
+    """Round a layer's weights to minimise the error of its output on the observed inputs.
+
+    With `partner`, each pair of weights is also bounded so that CPU kernels cannot saturate.
+    """
     groups, outputs, inputs = matrix.shape
     sizes = np.abs(matrix)
     if partner is not None:
@@ -40,7 +45,7 @@ def round_weights(
     scales = (np.maximum(largest, largest.max() * 1e-12 or 1) / LEVELS).astype(np.float32)
     mean = (moments.sums / moments.count).astype(np.float32)[..., None]
     spread = moments.products / np.float32(moments.count)
-    if has_bias:  # which takes care of the mean
+    if has_bias:  # the bias corrects the mean, so only the covariance matters
         centre = in_blocks(mean, moments.block)
         spread -= centre @ centre.swapaxes(1, 2)
     exact = in_blocks((matrix / scales).swapaxes(1, 2), moments.block)
@@ -76,7 +81,7 @@ def _factors(spread: np.ndarray, damping: float) -> np.ndarray:
 def _compensating(
     exact: np.ndarray, factors: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
-    """All are stacks of blocks. Earlier errors reach a whole strip of inputs in one product."""
+    """Round stacks of blocks row by row. Earlier errors reach a strip of rows in one product."""
     whole, errors = np.empty_like(exact), np.zeros_like(exact)
     for start in range(0, exact.shape[1], _STRIP):
         strip = slice(start, start + _STRIP)

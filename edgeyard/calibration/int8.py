@@ -1,4 +1,4 @@
-"""Converting a graph to INT8, as Q/DQ nodes by a target's rules."""
+"""Calibrating a graph for INT8, and inserting Q/DQ nodes according to a target's rules."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,54 +11,61 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from edgeyard.calibration.equalisation import Channels
 from edgeyard.calibration.float_sessions import Feeds
 from edgeyard.calibration.gptq import Rounded, round_weights
-from edgeyard.calibration.layers import LAYER_KINDS, WeightedLayer, find_layers, new_constant
+from edgeyard.calibration.layers import LAYER_OPS, WeightedLayer, find_layers, new_constant
 from edgeyard.calibration.observers import measure_moments, observe_ranges
 from edgeyard.calibration.placement import between_quantisers, origins_of, quantised_reads
 from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, rounding_errors
 from edgeyard.calibration.weight_pairs import partners
 from edgeyard.errors import InputError
 from edgeyard.passes.core import cost
+from edgeyard.passes.core.building import named_node, qdq_pair
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.core.nodes import dims, is_constant, module_of, op_type, operand, operands
-from edgeyard.passes.lower.channels_last import mix_channels_last, shift_before_reordering
+from edgeyard.passes.lower.channels_last import matmul_to_conv, shift_before_transpose
+from edgeyard.runtimes.emulator import FLOAT
 from edgeyard.runtimes.operators import DQ, QDQ, Q
 from edgeyard.runtimes.target import Int8Rules
 from edgeyard.tasks.metrics.agreement import Rules
 
-_FUSED = frozenset({*LAYER_KINDS, "Add", "Clip", "MaxPool", "Relu"})
+_FUSED = frozenset({*LAYER_OPS, "Add", "Clip", "MaxPool", "Relu"})
 
 
 @dataclass(frozen=True)
 class QuantParams:
-    """The values that a quantised tensor can take."""
+    """A tensor's scale, integer type and zero point: x ≈ scale · (q - zero)."""
 
     scale: float
     dtype: str
     zero: int
 
     def steps(self) -> list[Step]:
+        """The Q and the DQ that round a tensor with these parameters."""
         constants = [np.array(self.scale, np.float32), np.array(self.zero, self.dtype)]
         return [(Q, constants, {}), (DQ, constants, {})]
 
 
 class Quantiser:
-    """Calibrates once. Then any choice of layers can be converted without seeing samples again."""
+    """Calibrates once, and can then convert any subset of the layers without the samples.
+
+    Calibration observes the ranges, equalises the channels, and rounds the weights with GPTQ.
+    `params` then holds each activation's scale, and `weights` each layer's integers.
+    """
 
     def __init__(
         self, model: ir.Model, rules: Int8Rules, feeds: Feeds, output_rules: Rules | None = None
     ) -> None:
-        # Equalised, and still exact.
+        # This copy gets equalised, and stays in FP32.
         self.model, self._rules, self._feeds = model.clone(), rules, feeds
         self._output_rules = output_rules
-        for step in (shift_before_reordering, mix_channels_last) if rules.channels_last else ():
-            PassManager(self.model).apply(step)
+        if rules.channels_last:
+            PassManager(self.model).apply(shift_before_transpose, matmul_to_conv)
         self.layers = layers = find_layers(self.model.graph)
         if not layers:
             raise InputError("The model has no layer with weights for INT8. Use another precision.")
         channels, reads = Channels(self.model.graph, layers), quantised_reads(layers, rules)
         axes = {v.name or "": channels.axes.get(v, min(1, len(dims(v)) - 1)) for v in reads}
         observers = observe_ranges(self.model, axes, feeds)
-        ranges, forms = {}, {}
+        ranges, types = {}, {}
         dense = (
             x for x in layers if x.groups == 1 and channels.axes.get(x.input) == x.channel_axis
         )
@@ -66,12 +73,12 @@ class Quantiser:
         for value in reads:
             observer = observers[value.name or ""]
             dtype, zero = rules.signed if observer.negative else rules.never_negative
-            forms[value] = dtype, zero, (levels := np.iinfo(dtype).max - zero)
+            types[value] = dtype, zero, (levels := np.iinfo(dtype).max - zero)
             ranges[value] = observer.ranges(levels, gains.get(value, 1)) * bool(observer.peak.any())
         divisors = channels.equalise(ranges)
         RemoveUnusedNodesPass()(self.model)
         self.params: dict[str, QuantParams] = {}
-        for value, (dtype, zero, levels) in forms.items():
+        for value, (dtype, zero, levels) in types.items():
             span = float(np.max(ranges[value] / divisors.get(value, 1))) or 1
             self.params[value.name or ""] = QuantParams(span / levels, dtype, zero)
         for layer in layers:
@@ -88,7 +95,7 @@ class Quantiser:
 
     @cached_property
     def sensitivities(self) -> list[LayerSensitivity]:
-        """What each layer's own rounding does to the outputs."""
+        """The error in the graph's outputs from quantising each layer alone."""
         reads = quantised_reads(self.layers, self._rules)
         roundings = [Rounding(value, self.params[value.name or ""].steps()) for value in reads]
         measured = rounding_errors(self.model, roundings, self._feeds, self._output_rules)
@@ -96,7 +103,7 @@ class Quantiser:
         sensitivities = []
         for layer in self.layers:
             activations = sum(errors[v] for v in quantised_reads([layer], self._rules))
-            # The weights' noise takes the same way out, so the two only differ in size.
+            # Weight noise and input noise reach the outputs alike, so scale the measured error.
             step = self.params[layer.input.name or ""].scale
             unit = float(np.square(layer.matrix()).sum()) * step**2 / 12
             weights = errors[layer.input] * self.weights[layer.name].noise / (unit or 1)
@@ -106,7 +113,7 @@ class Quantiser:
         return sensitivities
 
     def share_in_int8(self, kept: Collection[str]) -> float:
-        """Of the whole graph's MACs."""
+        """The share of the graph's MACs that is in INT8 when the `kept` layers are not."""
         inside = sum(cost.macs(layer.node) for layer in self.layers if layer.name not in kept)
         return inside / cost.measure(self.model.graph).macs
 
@@ -134,13 +141,9 @@ class Quantiser:
         scales = rounded.scales.ravel()
         parts = (layer.as_weight(rounded.whole), scales, np.zeros(len(scales), np.int8))
         inputs = [new_constant(node, f"int8_{index}", part) for index, part in enumerate(parts)]
-        weight = ir.val(f"{node.name}.weight_dq", ir.DataType.FLOAT, inputs[0].shape)
-        axis = {"axis": layer.output_axis}
-        assert node.graph is not None
-        node.graph.insert_before(
-            node, ir.node(DQ, inputs, axis, outputs=[weight], name=weight.name)
-        )
-        node.replace_input_with(1, weight)
+        name = f"{node.name}.weight_dq"
+        node.prepend(restore := named_node(DQ, inputs, name, FLOAT, axis=layer.output_axis))
+        node.replace_input_with(1, restore.outputs[0])
 
 
 def _quantise(
@@ -151,28 +154,20 @@ def _quantise(
     name = f"{module_of(first)}/{(value.name or '').replace('/', '.')}".lstrip("/")
     scale = new_constant(first, "scale", np.array(params.scale, np.float32))
     zero = new_constant(first, "zero", np.array(params.zero, params.dtype))
-    whole = ir.val(f"{name}.q", zero.dtype, value.shape)
-    back = ir.val(f"{name}.dq", value.dtype, value.shape)
-    steps = ((Q, value, whole), (DQ, whole, back))
-    graph.insert_before(
-        first, [ir.node(op, [x, scale, zero], outputs=[y], name=y.name) for op, x, y in steps]
-    )
+    first.prepend(pair := qdq_pair(value, scale, zero, name))
     for node, index in uses:
-        node.replace_input_with(index, back)
+        node.replace_input_with(index, pair[1].outputs[0])
 
 
 def _keep_in_float(layer: ir.Node) -> None:
-    """Put a node that changes nothing before it, or onnxruntime would round its weights itself."""
-    x, lowest = operand(layer, 0), np.array(np.finfo(np.float32).min)
-    same = ir.val(f"{layer.name}.in_float", x.dtype, x.shape)
-    inputs = [x, new_constant(layer, "lowest", lowest)]
-    assert layer.graph is not None
-    layer.graph.insert_before(layer, ir.node("Max", inputs, outputs=[same], name=same.name))
-    layer.replace_input_with(0, same)
+    """Insert a no-op before a float layer, or onnxruntime would quantise its weights itself."""
+    inputs = [operand(layer, 0), new_constant(layer, "lowest", np.array(np.finfo(np.float32).min))]
+    layer.prepend(no_op := named_node("Max", inputs, f"{layer.name}.in_float", FLOAT))
+    layer.replace_input_with(0, no_op.outputs[0])
 
 
 def int8_region(graph: ir.Graph) -> set[str]:
-    """The nodes that a runtime fuses into INT8 kernels, though their type says FP32."""
+    """The nodes that a runtime fuses into INT8 kernels, although their type is FP32."""
     region: set[ir.Node | None] = set()
     for node in graph:
         varying = (x.producer() for x in operands(node) if not is_constant(x))

@@ -1,29 +1,28 @@
-"""What a graph's tensors hold on real samples. Nothing kept here grows with their number."""
+"""Statistics of activations on real samples. Their memory does not grow with the sample count."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.bundle import Tensors
-from edgeyard.calibration.float_sessions import Feeds, session_with_outputs
+from edgeyard.calibration.float_sessions import Feeds, activations
 from edgeyard.calibration.layers import WeightedLayer
 from edgeyard.errors import InputError
 
-# A layer's inputs are correlated in blocks of at most this many, and all blocks share this memory.
+# Input covariances are block-diagonal. These bound a block's size, and the memory for all blocks.
 LARGEST_BLOCK, MOMENT_BYTES = 1152, 256 * 2**20
-# How many places of each layer's input are looked at, over all samples.
-PLACES = 16384
-# The peaks that show a tail, and the values that pass a range together when one does.
+# The number of positions sampled from each layer's input, over all samples.
+POSITIONS = 16384
+# The number of peaks that the tail is fitted to, and of values assumed to be clipped at once.
 _TAIL, _CLIPPED_TOGETHER = 8, 8
 _BORROWED, _MOST_ROOM = 3, 2
 
 
 class RangeObserver:
-    """Each channel's largest peaks, one a sample, and how often it is silent."""
+    """Tracks each channel's largest per-sample peaks, and how often it is never positive."""
 
     def __init__(self, axis: int) -> None:
         self._axis = axis
@@ -32,6 +31,7 @@ class RangeObserver:
         self._silent: Any = 0
 
     def add(self, x: np.ndarray) -> None:
+        """Observe one sample's tensor."""
         others = tuple(axis for axis in range(x.ndim) if axis != self._axis)
         low, high = x.min(others), x.max(others)
         peaks = np.maximum(high, -low)[None].astype(np.float64)
@@ -43,21 +43,22 @@ class RangeObserver:
 
     @property
     def peak(self) -> np.ndarray:
+        """Each channel's largest magnitude."""
         return self._peaks[-1]
 
     def ranges(self, levels: int, gains: np.ndarray | float = 1) -> np.ndarray:
-        """For each channel, the range with the least error expected on a new sample.
+        """For each channel, the range that minimises the expected error on a new sample.
 
-        Peaks are taken to have an exponential tail. Each further length of it divides the error of
-        clipping by e, and adds to that of rounding every value. No value that was seen is clipped:
-        the largest may be the only buoy.
+        The peaks are modelled with an exponential tail. Each tail length of headroom divides the
+        clipping error by e, and adds to the rounding error. No observed value is clipped, since the
+        largest one may come from the only small object in the samples.
         """
         tail = (self._peaks - self._peaks[0]).sum(0) / max(1, len(self._peaks) - 1)
-        # A channel that seldom fires has not shown its tail, so it borrows the others'. The
-        # `gains` of the weights that read them make channels of unlike scale comparable.
+        # A channel that seldom fires has too few peaks, so it borrows the median tail. The
+        # `gains` of the weights that read the channels make their scales comparable.
         usual = np.median(tail * gains) / (np.maximum(gains, np.median(gains) / 2) + 1e-30)
         borrowed = _BORROWED * usual * np.sqrt(self._silent / self.samples)
-        # A few odd frames make a long tail, and room for their like costs every other frame dearly.
+        # Cap the headroom: a few outliers make a long tail, which would coarsen every frame.
         own = self._headroom(tail, levels).clip(max=self.peak * _MOST_ROOM / np.sqrt(self.samples))
         return self.peak + np.maximum(own, self._headroom(borrowed, levels))
 
@@ -69,7 +70,7 @@ class RangeObserver:
 
 @dataclass
 class Moments:
-    """The mean of a layer's patches, and their products within each block."""
+    """Running sums of a layer's input patches, and of their outer products in diagonal blocks."""
 
     block: int
     count: int = 0
@@ -77,11 +78,10 @@ class Moments:
     products: Any = None
 
     def add(self, patches: np.ndarray) -> None:
+        """Accumulate patches of shape (groups, inputs, count)."""
         blocks = in_blocks(patches, self.block)
-        self.count, self.sums = (
-            self.count + patches.shape[2],
-            self.sums + patches.sum(2, np.float64),
-        )
+        self.count += patches.shape[2]
+        self.sums = self.sums + patches.sum(2, np.float64)
         if self.products is None:
             self.products = blocks @ blocks.swapaxes(1, 2)
         else:
@@ -89,17 +89,17 @@ class Moments:
 
 
 def in_blocks(rows: np.ndarray, block: int) -> np.ndarray:
-    """From (groups, inputs, n) to (groups × blocks, block, n), the last filled up with zeros."""
-    return np.pad(rows, [(0, 0), (0, -rows.shape[1] % block), (0, 0)]).reshape(
-        -1, block, rows.shape[2]
-    )
+    """Reshape (groups, inputs, n) to (groups × blocks, block, n), padding with zeros."""
+    padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % block), (0, 0)])
+    return padded.reshape(-1, block, rows.shape[2])
 
 
 def observe_ranges(
     model: ir.Model, axes: Mapping[str, int], feeds: Feeds
 ) -> dict[str, RangeObserver]:
+    """Observe each named tensor on every sample. `axes` gives its channel axis."""
     observers = {name: RangeObserver(axis) for name, axis in axes.items()}
-    for tensors in _tensors(model, axes, feeds):
+    for tensors in activations(model, axes, feeds):
         for name, observer in observers.items():
             observer.add(tensors[name])
     for name, observer in observers.items():
@@ -111,6 +111,7 @@ def observe_ranges(
 def measure_moments(
     model: ir.Model, layers: Sequence[WeightedLayer], feeds: Feeds, samples: int
 ) -> dict[str, Moments]:
+    """Accumulate each layer's input moments, for GPTQ, at randomly sampled positions."""
     shapes = {layer.name: layer.matrix().shape for layer in layers}
     inputs = sum(groups * size for groups, _, size in shapes.values())
     largest = max(1, min(LARGEST_BLOCK, MOMENT_BYTES // 4 // inputs))
@@ -119,12 +120,8 @@ def measure_moments(
         for name, (_, _, size) in shapes.items()
     }
     random = np.random.RandomState(0)
-    for tensors in _tensors(model, {layer.input.name or "": 0 for layer in layers}, feeds):
+    for tensors in activations(model, {layer.input.name or "": 0 for layer in layers}, feeds):
         for layer in layers:
             x = tensors[layer.input.name or ""]
-            moments[layer.name].add(layer.patches(x, PLACES // samples, random))
+            moments[layer.name].add(layer.patches(x, POSITIONS // samples, random))
     return moments
-
-
-def _tensors(model: ir.Model, names: Iterable[str], feeds: Feeds) -> Iterator[Tensors]:
-    return map(session_with_outputs(model, names).infer, feeds())

@@ -1,4 +1,4 @@
-"""Finding, from real activations, where FP16's range is too small."""
+"""Finding where FP16 would overflow, from activations on real samples."""
 
 from dataclasses import dataclass, field
 
@@ -11,10 +11,10 @@ from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.nodes import constant, dims, op_type, operand, operands
 
-# New samples may go further than those seen.
+# A margin for new samples, which may exceed the measured peaks.
 SAFE = LARGEST_HALF / 4
 SMALLEST_NORMAL = 2.0**-14
-# As good as -1e12 in a softmax, with room to add a score to it.
+# This masks a softmax as well as -1e12 does, and leaves room to add a score.
 _MASK = -(2.0**14) + 2**10
 _BEFORE_SOFTMAX = frozenset({"Add", "Cast", "Expand", "Reshape", "Unsqueeze", "Where"})
 _SUMS = frozenset({"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"})
@@ -23,12 +23,13 @@ _SQUARES = frozenset({"InstanceNormalization", "LayerNormalization", "ReduceL2"}
 
 @dataclass
 class Peaks:
-    """The largest finite magnitudes: of each tensor, and of the sum inside a mean or a norm."""
+    """The largest finite magnitude of each tensor, and of the sum inside each mean or norm."""
 
     values: dict[str, float] = field(default_factory=dict)
     inner: dict[str, float] = field(default_factory=dict)
 
     def of(self, value: ir.Value) -> float:
+        """The peak of an activation or a constant."""
         array = constant(value)
         if array is None or not nodes.is_float(value):
             return self.values.get(value.name or "", 0)
@@ -36,9 +37,11 @@ class Peaks:
         return peak if np.isfinite(peak) else 0
 
     def within(self, node: ir.Node) -> float:
+        """The peak of a node's outputs and of its internal sum."""
         return max(self.inner.get(node.name or "", 0), *map(self.of, node.outputs))
 
-    def endangers(self, node: ir.Node) -> bool:
+    def overflows(self, node: ir.Node) -> bool:
+        """Whether the node comes near FP16's limit, or multiplies by a subnormal constant."""
         if op_type(node) in ("Mul", "Div"):  # a factor that FP16 holds with few digits, or none
             factors = (self.of(x) for x in operands(node) if nodes.is_constant(x))
             if any(0 < factor < SMALLEST_NORMAL for factor in factors):
@@ -49,7 +52,7 @@ class Peaks:
 
 
 def clamp_masks(graph: ir.Graph) -> None:
-    """Bring the huge negative constants that mask a softmax into FP16's range."""
+    """Clamp the large negative constants that mask a softmax to FP16's range."""
     queue = [operand(node, 0).producer() for node in graph if op_type(node) == "Softmax"]
     for node in queue:
         if node is None or op_type(node) not in _BEFORE_SOFTMAX | {"Mul"}:
@@ -64,6 +67,7 @@ def clamp_masks(graph: ir.Graph) -> None:
 
 
 def measure_peaks(model: ir.Model, feeds: Feeds) -> Peaks:
+    """Run the graph on every sample, and record its peaks."""
     model, peaks = model.clone(), Peaks()
     graph, edit = model.graph, Editor(model)
     watched: list[tuple[dict[str, float], str, ir.Value]] = []
@@ -86,7 +90,7 @@ def measure_peaks(model: ir.Model, feeds: Feeds) -> Peaks:
 
 
 def _inner_sum(edit: Editor, node: ir.Node) -> ir.Value:
-    """A bound on what the operator adds up before it divides."""
+    """Draft an upper bound on the sum that the operator computes before it divides."""
     x = operand(node, 0)
     terms = edit("Mul", x, x) if op_type(node) in _SQUARES else edit("Abs", x)
     if op_type(node) == "AveragePool":

@@ -1,15 +1,15 @@
-"""Which tensors are quantised, given the layers that run in INT8."""
+"""Choosing where Q/DQ nodes go, given the layers that run in INT8."""
 
 from collections.abc import Collection
 
 import onnx_ir as ir
 
-from edgeyard.calibration.layers import LAYER_KINDS, WeightedLayer
+from edgeyard.calibration.layers import LAYER_OPS, WeightedLayer
 from edgeyard.passes.core.nodes import is_constant, op_type, operand, operands, private_producer
 from edgeyard.runtimes.operators import DATA_MOVEMENT, DQ, Q
 from edgeyard.runtimes.target import Int8Rules
 
-# A runtime does these inside the layer that comes before.
+# Runtimes fuse these into the preceding layer.
 _FUSED = frozenset({"Clip", "Relu"})
 # These only pick or move values, so they can work on bytes.
 _MOVES = ("Concat", "Gather", "MaxPool", "Reshape", "Transpose")
@@ -19,13 +19,13 @@ Reads = dict[ir.Value, set[ir.Node]]
 
 
 def quantised_reads(layers: Collection[WeightedLayer], rules: Int8Rules) -> Reads:
-    """Each quantised tensor, with the nodes that read it so. Others read it as it was."""
+    """Map each tensor to quantise to the nodes that read its DQ. Others read the float."""
     int8 = {layer.node for layer in layers}
     reads: Reads = {}
     for layer in layers:
         # A skip connection in INT8 spares the layer before from writing the tensor twice.
         readers = set(layer.input.consumers())
-        shared = all(node in int8 or op_type(node) not in LAYER_KINDS for node in readers)
+        shared = all(node in int8 or op_type(node) not in LAYER_OPS for node in readers)
         reads[layer.input] = readers if shared else readers & int8
         reads |= {origin: set(origin.consumers()) for origin in origins_of(layer.input)}
     for layer in layers if rules.quantised_results else ():
@@ -35,9 +35,9 @@ def quantised_reads(layers: Collection[WeightedLayer], rules: Int8Rules) -> Read
 
 
 def origins_of(value: ir.Value, picked: bool = False) -> list[ir.Value]:
-    """The tensors that its values were picked from, if any were. They share its grid.
+    """The tensors that `value` is gathered or max-pooled from, which share its scale.
 
-    Quantised there, the layers in front write bytes, and the picking moves a quarter as much.
+    With Q/DQ there too, the preceding layers write INT8, and a quarter as many bytes are moved.
     """
     node = private_producer(value, *_MOVES) if picked else value.producer()
     if node is None or op_type(node) not in _MOVES or is_constant(operand(node, 0)):
@@ -50,7 +50,7 @@ def origins_of(value: ir.Value, picked: bool = False) -> list[ir.Value]:
 
 
 def between_quantisers(layer: ir.Node) -> bool:
-    """Whether it reads a DQ and feeds a Q, with at most moves and an activation in between."""
+    """Whether a layer reads a DQ and feeds a Q, apart from data movement and activations."""
     before, after = operand(layer, 0).producer(), [*layer.outputs[0].consumers()]
     while before is not None and op_type(before) in _PASSED:
         before = operand(before, 0).producer()

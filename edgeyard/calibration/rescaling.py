@@ -1,4 +1,4 @@
-"""For a target with FP16 alone: carrying large tensors divided by a power of two, exactly."""
+"""Avoiding FP16 overflow on a target without FP32, by dividing large tensors by powers of two."""
 
 import math
 
@@ -10,10 +10,11 @@ from edgeyard.calibration.layers import new_constant
 from edgeyard.calibration.overflow import SAFE, SMALLEST_NORMAL, Peaks
 from edgeyard.errors import VerificationError
 from edgeyard.passes.core import nodes
+from edgeyard.passes.core.building import named_node
 from edgeyard.passes.core.nodes import constant, is_float, op_type, operand
 from edgeyard.runtimes.operators import DATA_MOVEMENT, POOLS, PRODUCTS, REDUCTIONS
 
-# Their result scales as all their inputs do, or as their first input does.
+# f(s·x) = s·f(x), where all float inputs are scaled, or only the first.
 _LIKE_ALL = frozenset({"Add", "Concat", "Max", "Min", "Sub", "Sum", "Where"})
 _LIKE_FIRST = DATA_MOVEMENT | POOLS | REDUCTIONS | {"LeakyRelu", "Neg", "Relu", "Resize"}
 _PRODUCTS = PRODUCTS | {"Mul"}
@@ -23,6 +24,10 @@ _LARGEST_STEP = 14
 
 
 def rescale(graph: ir.Graph, peaks: Peaks) -> None:
+    """f(x) = 2ᵏ·f(x / 2ᵏ), for the operators that allow it. The result is exact.
+
+    Raises VerificationError, with the node's name, where an overflow cannot be avoided.
+    """
     _Rescaler(graph, peaks).run()
 
 
@@ -40,7 +45,7 @@ class _Rescaler:
         for value in self._graph.inputs:
             self._require_fits(value, "the graph's input")
         for node in list(self._graph):
-            shift = self._shift(node) if self._peaks.endangers(node) else None
+            shift = self._shift(node) if self._peaks.overflows(node) else None
             if shift is None:
                 self._at_true_size(node)
             self._shifts |= dict.fromkeys(filter(is_float, node.outputs), shift or 0)
@@ -56,7 +61,7 @@ class _Rescaler:
             if value is not None and self._shifts.get(value):
                 if op_type(node) not in _SATURATING:
                     self._require_fits(value, f"read by {node.name}")
-                self._bring(node, index, 0)
+                self._scale_input(node, index, 0)
         for value in node.outputs:
             if not all(op_type(reader) in _SATURATING for reader in value.consumers()):
                 self._require_fits(value, f"the result of {op_type(node)}")
@@ -65,12 +70,12 @@ class _Rescaler:
         if (peak := self._peaks.of(value)) > LARGEST_HALF:
             name = (value.producer() or value).name
             raise VerificationError(
-                f"{name} reaches {peak:.3g}, and FP16 ends at 65,504. It is {role}, so no exact "
-                "rescaling helps, and this target has no FP32. Rescale that layer in the model."
+                f"{name} reaches {peak:.3g}, and FP16 ends at 65,504. It is {role}, so it cannot "
+                "be rescaled exactly, and this target has no FP32. Rescale that layer in the model."
             )
 
     def _shift(self, node: ir.Node) -> int | None:
-        """Scale the node's inputs so that it stays in range. Returns its result's halvings."""
+        """Scale the node's inputs to keep it in range. Returns how often its output is halved."""
         op, needed = op_type(node), _halvings(self._peaks.within(node))
         floats = [i for i, x in enumerate(node.inputs) if x is not None and is_float(x)]
         have = [self._shifts.get(x, 0) if x else 0 for x in node.inputs]
@@ -78,48 +83,45 @@ class _Rescaler:
             floats = floats if op in _LIKE_ALL else floats[:1]
             shift = max(needed, *(_halvings(self._peaks.of(operand(node, i))) for i in floats), 0)
             for index in floats:
-                self._bring(node, index, shift)
+                self._scale_input(node, index, shift)
             return shift
         if op in _PRODUCTS and (fixed := [i for i in (0, 1) if nodes.is_constant(node.inputs[i])]):
             return self._by_constant(node, fixed[0], needed)
         if op in ("MatMul", "Mul"):
             extra = math.ceil(max(0, needed - have[0] - have[1]) / 2)
-            return sum(self._bring(node, index, have[index] + extra) for index in (0, 1))
+            return sum(self._scale_input(node, index, have[index] + extra) for index in (0, 1))
         if op == "Div" and (divisor := constant(node.inputs[1])) is not None:
             node.op_type = "Mul"
             node.replace_input_with(1, new_constant(node, "inverse", 1 / divisor))
             return self._by_constant(node, 1, needed)
         if op == "Div":
-            return self._bring(node, 0, max(have[0], have[1] + needed)) - have[1]
+            return self._scale_input(node, 0, max(have[0], have[1] + needed)) - have[1]
         if op == "Sqrt":
-            return self._bring(node, 0, have[0] + have[0] % 2) // 2
+            return self._scale_input(node, 0, have[0] + have[0] % 2) // 2
         if op == "Pow" and np.all(constant(node.inputs[1]) == 2):
-            return 2 * self._bring(node, 0, max(have[0], math.ceil(needed / 2)))
+            return 2 * self._scale_input(node, 0, max(have[0], math.ceil(needed / 2)))
         if op == "InstanceNormalization":
-            shift = self._bring(node, 0, max(have[0], math.ceil(needed / 2)))
+            shift = self._scale_input(node, 0, max(have[0], math.ceil(needed / 2)))
             epsilon = nodes.attribute(node, "epsilon", 1e-5) / 4**shift
             node.attributes.add(ir.AttrFloat32("epsilon", epsilon))
             return 0
         return None
 
     def _by_constant(self, node: ir.Node, fixed: int, needed: int) -> int:
-        """The constant takes up the difference, as far as it can while staying in range itself."""
-        peak, have = (
-            self._peaks.of(operand(node, fixed)),
-            self._shifts.get(operand(node, 1 - fixed), 0),
-        )
+        """Put the scaling into the constant operand, as far as that stays in range itself."""
+        peak = self._peaks.of(operand(node, fixed))
+        have = self._shifts.get(operand(node, 1 - fixed), 0)
         most = math.floor(math.log2(peak / SMALLEST_NORMAL)) - 2 if peak else 0
         least = math.ceil(math.log2(peak / SAFE)) if peak else 0
         own = max(min(needed - have, most), least)
-        shift = self._bring(node, 1 - fixed, max(have, needed - own)) + self._bring(
-            node, fixed, own
-        )
+        shift = self._scale_input(node, 1 - fixed, max(have, needed - own))
+        shift += self._scale_input(node, fixed, own)
         if nodes.optional(node, 2):
-            self._bring(node, 2, shift)
+            self._scale_input(node, 2, shift)
         return shift
 
-    def _bring(self, node: ir.Node, index: int, shift: int) -> int:
-        """Make the node read that input halved so many times."""
+    def _scale_input(self, node: ir.Node, index: int, shift: int) -> int:
+        """Make the node read this input divided by 2**shift. Returns `shift`."""
         value = operand(node, index)
         if doublings := self._shifts.get(value, 0) - shift:
             if (array := constant(value)) is None:
@@ -133,12 +135,11 @@ class _Rescaler:
         while doublings:
             step = int(np.clip(doublings, -_LARGEST_STEP, _LARGEST_STEP))
             name = f"{(reader or value.producer() or value).name}.rescale{len(self._graph)}"
-            result = ir.val(name, value.dtype, value.shape)
-            node = ir.node("Mul", [value, value], outputs=[result], name=name)
+            node = named_node("Mul", [value, value], name, value.dtype)
             if reader is None:
                 self._graph.append(node)
             else:
                 self._graph.insert_before(reader, node)
             node.replace_input_with(1, new_constant(node, "factor", np.array(2.0**step, "float32")))
-            value, doublings = result, doublings - step
+            value, doublings = node.outputs[0], doublings - step
         return value

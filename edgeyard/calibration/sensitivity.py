@@ -1,4 +1,4 @@
-"""Measuring what rounding one tensor at a time does to a graph's outputs."""
+"""Measuring how much the rounding of each tensor changes a graph's outputs."""
 
 import itertools
 import logging
@@ -16,20 +16,22 @@ from edgeyard.tasks.metrics.tensors import TensorScorer
 
 # An operator, its constant inputs and its attributes.
 Step = tuple[str, Sequence[np.ndarray], Mapping[str, Any]]
-# The MACs to spend. A large model has neighbouring tensors measured together, on fewer samples.
+# The MACs to spend. In a large model, neighbouring tensors are measured together, on fewer samples.
 EFFORT = 1.5e12
 _FEWEST_SAMPLES, _MOST_SAMPLES, _FEWEST_GROUPS = 2, 16, 8
 
 
 @dataclass(frozen=True)
 class Rounding:
+    """A tensor, and the operators that round it to a lower precision and back."""
+
     value: ir.Value
     steps: Sequence[Step]
 
 
 @dataclass(frozen=True)
 class LayerSensitivity:
-    """Nodes that are kept in a higher precision together, with the squared error that it saves."""
+    """A group of nodes, with its MACs and the squared error that its rounding adds."""
 
     names: tuple[str, ...]
     error: float
@@ -39,8 +41,11 @@ class LayerSensitivity:
 def rounding_errors(
     model: ir.Model, roundings: Sequence[Rounding], feeds: Feeds, rules: Rules | None = None
 ) -> list[float]:
-    """The squared relative error from each. One graph holds them all, behind switches."""
-    logging.getLogger("edgeyard").info("Ranking the layers by what their rounding costs")
+    """Measure the outputs' squared relative error from each rounding alone.
+
+    One graph holds them all, each behind an If, so that only one session is built.
+    """
+    logging.getLogger("edgeyard").info("Ranking the layers by their sensitivity to rounding")
     runs = EFFORT / sum(map(cost.cost, model.graph))
     count = min(len(roundings), max(_FEWEST_GROUPS, int(runs / _FEWEST_SAMPLES)))
     samples = int(np.clip(runs / count, _FEWEST_SAMPLES, _MOST_SAMPLES))
@@ -91,9 +96,7 @@ def _switch(graph: ir.Graph, value: ir.Value, steps: Sequence[Step], switch: ir.
 _UNCHANGED: Sequence[Step] = [("Identity", [], {})]
 
 
-def rank_by_benefit(sensitivities: Collection[LayerSensitivity]) -> list[LayerSensitivity]:
-    """First those that save the most error for the work that they move out of low precision."""
-    overhead = sum(sensitivity.macs for sensitivity in sensitivities) / len(sensitivities) / 20 + 1
-    return sorted(
-        sensitivities, key=lambda sensitivity: -sensitivity.error / (sensitivity.macs + overhead)
-    )
+def rank_by_benefit(layers: Collection[LayerSensitivity]) -> list[LayerSensitivity]:
+    """Sort by the error avoided for each MAC that is kept in a higher precision, best first."""
+    overhead = sum(layer.macs for layer in layers) / len(layers) / 20 + 1
+    return sorted(layers, key=lambda layer: -layer.error / (layer.macs + overhead))

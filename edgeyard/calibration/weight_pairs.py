@@ -8,7 +8,7 @@ neighbours, so this costs far less accuracy than 7-bit weights do.
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.calibration.layers import LAYER_KINDS, WeightedLayer
+from edgeyard.calibration.layers import LAYER_OPS, WeightedLayer
 from edgeyard.passes.core.nodes import constant, op_type, operand, optional
 from edgeyard.runtimes.operators import QDQ
 from edgeyard.runtimes.saturation import CANNOT_SATURATE, is_quantised_op
@@ -17,30 +17,29 @@ LARGEST_PAIR = 128
 
 
 def partners(matrix: np.ndarray, channels: int) -> np.ndarray:
-    """For each weight of a layer's matrix, the one that it is added to.
+    """For each weight in a layer's matrix, the weight that a kernel pairs it with.
 
-    With an odd number of `channels` in a group, kernels pair them in differing ways. Each weight is
-    then its own partner, which holds it to half of the limit.
+    With an odd number of `channels` in a group, kernels differ in how they pair them. Each weight
+    is then its own partner, which bounds it to half of the limit.
     """
     if channels % 2:
         return matrix
-    return matrix.reshape(*matrix.shape[:2], channels // 2, 2, -1)[..., ::-1, :].reshape(
-        matrix.shape
-    )
+    pairs = matrix.reshape(*matrix.shape[:2], channels // 2, 2, -1)
+    return pairs[..., ::-1, :].reshape(matrix.shape)
 
 
 def pair_sums(matrix: np.ndarray, partner: np.ndarray) -> np.ndarray:
-    """The most that each pair can add up to, for activations from 0 to 1."""
+    """The largest magnitude of each pair's sum, for activations from 0 to 1."""
     return np.maximum(np.abs(matrix), np.abs(matrix + partner))
 
 
 def largest_allowed(matrix: np.ndarray, partner: np.ndarray) -> np.ndarray:
-    """How far up each weight may be rounded. The two of a pair share the room that is left."""
+    """The largest value that each weight may round to. A pair shares its headroom equally."""
     return LARGEST_PAIR // 2 + np.rint((matrix.clip(0) - partner.clip(0)) / 2)
 
 
 def saturation_facts(graph: ir.Graph) -> dict[str, str]:
-    """The `target_facts` that let a quantised graph use every CPU's fastest kernels, if it may."""
+    """The manifest's `target_facts` that say that no weights can saturate, if that is true."""
     quantised = [node for node in graph.all_nodes() if is_quantised_op(node.op_type)]
     return dict(CANNOT_SATURATE) if quantised and all(map(_is_safe, quantised)) else {}
 
@@ -54,7 +53,7 @@ def _is_safe(node: ir.Node) -> bool:
     if weight.dtype != np.int8 or zero is None or zero.any():
         return False
     return all(
-        op_type(reader) in LAYER_KINDS and index == 1 and _pairs_fit(WeightedLayer(reader), weight)
+        op_type(reader) in LAYER_OPS and index == 1 and _pairs_fit(WeightedLayer(reader), weight)
         for reader, index in node.outputs[0].uses()
     )
 

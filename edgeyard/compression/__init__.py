@@ -1,1 +1,1 @@
-"""Rewrites that are close to the model and not equal, which the budget judges."""
+"""Approximate rewrites, which export keeps only if they meet the accuracy budget."""

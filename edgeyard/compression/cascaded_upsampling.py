@@ -1,7 +1,4 @@
-"""A sum of enlarged maps, with each smaller one added into the next and enlarged along with it.
-
-Only one map then reaches the full size. It is close and not equal: enlarging twice blurs a little.
-"""
+"""Cascading a sum of upsampled feature maps, so that only one is upsampled to the full size."""
 
 import onnx_ir as ir
 
@@ -18,13 +15,17 @@ from edgeyard.passes.core.nodes import (
 )
 
 
-@node_pass("cascade enlargements", {"Add"})
+@node_pass("cascade upsampling", {"Add"})
 def cascade_upsampling(edit: Editor, node: ir.Node) -> None:
+    """up(a) + up(b) ≈ up(b + up(a)), where a is the smaller map.
+
+    It is approximate because interpolating twice blurs slightly.
+    """
     total = node.outputs[0]
     if private_producer(total, "Add") and op_type(total.consumers()[0]) == "Add":
-        return  # the sum goes on
+        return  # start from the last Add of the sum
     terms, size = _terms(node), static_dims(total)
-    resizes = [r for x in terms if (r := private_producer(x, "Resize")) and _enlarges(r, size)]
+    resizes = [r for x in terms if (r := private_producer(x, "Resize")) and _upsamples(r, size)]
     resizes.sort(key=lambda resize: nodes.dims(operand(resize, 0)))
     if len(resizes) < 2:
         return
@@ -47,7 +48,7 @@ def _terms(add: ir.Node) -> list[ir.Value]:
     return [term for x, node in inner for term in (_terms(node) if node else [x])]
 
 
-def _enlarges(resize: ir.Node, size: tuple[int, ...] | None) -> bool:
+def _upsamples(resize: ir.Node, size: tuple[int, ...] | None) -> bool:
     before = static_dims(operand(resize, 0))
     usual = attribute(resize, "coordinate_transformation_mode", "half_pixel").endswith("half_pixel")
     linear = attribute(resize, "mode") == "linear" and usual and not attribute(resize, "axes")

@@ -1,38 +1,39 @@
-"""A large 1×1 convolution as two thin ones, where real samples use few of its directions."""
+"""Low-rank factorisation of large 1×1 convolutions, from their activations on real samples."""
 
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.calibration.float_sessions import Feeds, session_with_outputs
+from edgeyard.calibration.float_sessions import Feeds, activations
 from edgeyard.calibration.layers import WeightedLayer, find_layers
-from edgeyard.calibration.observers import PLACES, Moments
+from edgeyard.calibration.observers import POSITIONS, Moments
 from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 
-# The share of a layer's output variance that may be lost, and of its MACs that may be left.
-LOST, WORTHWHILE = 0.005, 0.6
+MOST_VARIANCE_LOST, MOST_MACS_LEFT = 0.005, 0.6
 SMALLEST_SIDE, LARGEST_SIDE = 192, 2048
-# Directions that few places seem not to use may only not have come up yet.
-PLACES_A_DIRECTION = 2
+# With fewer sampled positions, the covariance would understate the rank.
+POSITIONS_PER_CHANNEL = 2
 _CHANNEL_BLOCK = 32
 
 
-def factor(model: ir.Model, feeds: Feeds, samples: int) -> int:
-    """Returns how many layers it factored."""
+def factorise(model: ir.Model, feeds: Feeds, samples: int) -> int:
+    """W·x ≈ U·Uᵀ·(W·x - m) + m, where m is the mean output and U its principal components.
+
+    Each layer becomes two thinner ones, if that saves enough MACs. Returns the number of such
+    layers.
+    """
     layers = [layer for layer in find_layers(model.graph) if _is_large_pointwise(layer)]
     if not layers:
         return 0
     watched = {layer: _narrow_side(layer) for layer in layers}
     moments = {layer: Moments(nodes.dims(side)[1] or 0) for layer, side in watched.items()}
-    session = session_with_outputs(
-        model, dict.fromkeys(side.name or "" for side in watched.values())
-    )
+    names = dict.fromkeys(side.name or "" for side in watched.values())
     random = np.random.RandomState(0)
-    for tensors in map(session.infer, feeds()):
+    for tensors in activations(model, names, feeds):
         for layer, side in watched.items():
             x = tensors[side.name or ""]
             places = x.swapaxes(0, 1).reshape(1, x.shape[1], -1)
-            picked = random.permutation(places.shape[2])[: 4 * PLACES // samples]
+            picked = random.permutation(places.shape[2])[: 4 * POSITIONS // samples]
             moments[layer].add(places[..., picked])
     edit = Editor(model)
     for layer, side in watched.items():
@@ -56,17 +57,17 @@ def _narrow_side(layer: WeightedLayer) -> ir.Value:
 def _directions(
     layer: WeightedLayer, moments: Moments, of_input: bool
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The outputs' main directions as orthonormal columns, and their mean before the bias."""
+    """The output's principal components as orthonormal columns, and its mean without the bias."""
     weight, mean = layer.matrix()[0], moments.sums[0] / moments.count
-    if moments.count < PLACES_A_DIRECTION * len(mean):
+    if moments.count < POSITIONS_PER_CHANNEL * len(mean):
         return None
     variances, axes = np.linalg.eigh(moments.products[0] / moments.count - np.outer(mean, mean))
     if of_input:
         spread = weight @ (axes * np.sqrt(variances.clip(0))).astype(np.float32)
         variances, axes = np.linalg.eigh((spread.T @ spread).astype(np.float64))
-    dropped = int((np.cumsum(variances) <= LOST * variances.sum()).sum())
+    dropped = int((np.cumsum(variances) <= MOST_VARIANCE_LOST * variances.sum()).sum())
     rank = -(-max(1, len(variances) - dropped) // _CHANNEL_BLOCK) * _CHANNEL_BLOCK
-    if rank * sum(weight.shape) > WORTHWHILE * weight.size:
+    if rank * sum(weight.shape) > MOST_MACS_LEFT * weight.size:
         return None
     if of_input:
         return np.linalg.qr(spread @ axes[:, : -rank - 1 : -1])[0], weight @ mean

@@ -1,7 +1,7 @@
-"""DeformConv with its offsets rounded to a fraction of a pixel.
+"""Approximating DeformConv by rounding its offsets to a fraction of a pixel.
 
-The map is interpolated once at each such fraction, into a table. A tap then copies one row of
-channels, where it would blend four, and the weights become a 1×1 convolution that can run in INT8.
+The input is interpolated once at each such fraction, into a table. Each tap then copies one row of
+the table in place of blending four pixels, and the weights become a 1×1 Conv that can run in INT8.
 """
 
 import itertools
@@ -13,13 +13,15 @@ from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Pass, node_pass
 from edgeyard.passes.core.nodes import attribute, constant, operand, optional, static_dims
-from edgeyard.passes.lower.deform_conv import plain_positions
+from edgeyard.passes.lower.deform_conv import tap_positions
 
-# Some runtimes compute whole numbers in float32.
+# Some runtimes compute integers in float32, which is exact only up to this.
 _MOST_ROWS = 2**24
 
 
 def round_offsets(steps: int) -> Pass:
+    """sample(x, p + offset) ≈ table[p + round(offset · steps) / steps]."""
+
     @node_pass(f"round offsets to 1/{steps} pixel", {"DeformConv"})
     def rule(edit: Editor, node: ir.Node) -> None:
         x, weight, offsets = operand(node, 0), constant(node.inputs[1]), operand(node, 2)
@@ -30,7 +32,7 @@ def round_offsets(steps: int) -> Pass:
         cells = [side + 1 for side in shape[2:]]
         if shape[0] != 1 or len(cells) != 2 or np.prod(cells) * steps**2 > _MOST_ROWS:
             return
-        origins = plain_positions(node, weight.shape[2:], shifts[2:])
+        origins = tap_positions(node, weight.shape[2:], shifts[2:])
         rows = _rows(edit, offsets, origins, cells, steps)
         taps = edit("Gather", _table(edit, x, shape[1], steps), rows)
         columns = edit("Transpose", edit("Reshape", taps, [1, *shifts[2:], -1]), perm=[0, 3, 1, 2])
@@ -42,7 +44,7 @@ def round_offsets(steps: int) -> Pass:
 
 
 def _table(edit: Editor, x: ir.Value, channels: int, steps: int) -> ir.Value:
-    """Rows by fraction down, fraction across, and cell. The first cells start outside the map."""
+    """Draft the table, indexed by row fraction, column fraction and pixel, counted from -1."""
     parts = []
     for down, across in itertools.product(np.arange(steps) / steps, repeat=2):
         blend = np.tile(np.outer([1 - down, down], [1 - across, across]), (channels, 1, 1, 1))
@@ -54,10 +56,10 @@ def _table(edit: Editor, x: ir.Value, channels: int, steps: int) -> ir.Value:
 def _rows(
     edit: Editor, offsets: ir.Value, origins: np.ndarray, cells: list[int], steps: int
 ) -> ir.Value:
-    """Each tap's row in the table, pixel by pixel. In integers, which bf16 cannot round."""
+    """Draft the table index of each tap at each pixel. It uses integers, to be exact in bf16."""
     taps, area = (nodes.dims(offsets)[1] or 0) // 2, cells[0] * cells[1]
-    # One list for both axes, from a place in steps to its part of the row's number. Place 0 is
-    # outside the map, and so zero; the place past the end leads there too.
+    # One lookup table for both axes maps a position, in steps, to its term of the row index.
+    # Position 0 lies outside the map and reads zeros. So does the position past the end.
     down, across = (np.arange(count * steps + 1) % (count * steps) for count in cells)
     down = down % steps * steps * area + down // steps * cells[1]
     parts = np.concatenate([down, across % steps * area + across // steps]).astype(np.int32)

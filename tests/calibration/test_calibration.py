@@ -15,14 +15,14 @@ from edgeyard.calibration.observers import Moments
 from edgeyard.calibration.overflow import SAFE, measure_peaks
 from edgeyard.calibration.rescaling import rescale
 from edgeyard.compression.cascaded_upsampling import cascade_upsampling
-from edgeyard.compression.low_rank import factor
+from edgeyard.compression.low_rank import factorise
 from edgeyard.compression.rounded_offsets import round_offsets
 from edgeyard.data.options import DataOptions
 from edgeyard.manifest import FrameSpec, TaskSpec
 from edgeyard.passes.core import cost
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.fold.folding import editable
-from edgeyard.passes.lower.channels_last import mix_channels_last, shift_before_reordering
+from edgeyard.passes.lower.channels_last import matmul_to_conv, shift_before_transpose
 from edgeyard.runtimes.target import TARGETS
 from edgeyard.targets.openvino.backend import import_openvino
 from edgeyard.tasks import frame_task
@@ -181,7 +181,7 @@ def test_only_a_layer_whose_inputs_use_few_directions_is_factored(outputs, used,
     basis, macs = g.normal(256, used), cost.measure(model.graph).macs
     feeds = [{"x0": (basis @ g.normal(used, 256) + 5).reshape(1, 256, 16, 16)} for _ in range(5)]
     expected = output(model, feeds[4])
-    assert factor(model, lambda: feeds[:4], 4) == factored
+    assert factorise(model, lambda: feeds[:4], 4) == factored
     assert (cost.measure(model.graph).macs < macs / 2) == factored
     assert relative_error(output(model, feeds[4]), expected) < 1e-3
 
@@ -207,7 +207,7 @@ def test_the_forms_with_channels_last_are_exact(matrices):
         y = g.MatMul(g.input(*shape), y)
     model = prepared(g, g.Reshape(y, [1, 5, 4, 6]))
     expected, manager = output(model, g.feeds), PassManager(model)
-    assert (manager.apply(shift_before_reordering), manager.apply(mix_channels_last)) == (1, 1)
+    assert (manager.apply(shift_before_transpose), manager.apply(matmul_to_conv)) == (1, 1)
     assert relative_error(output(model, g.feeds), expected) < 1e-6
 
 

@@ -12,7 +12,7 @@ def test_version_and_models(cli):
 def test_info_shows_the_passes_the_checks_and_the_near_misses(cli, ewasr_bundle):
     shown = cli("info", ewasr_bundle("oak").path, "--explain").out
     for text in (
-        "collapse linear regions",
+        "fold BatchNorm and branches",
         "MACs",
         "Emulated",
         "Compiled",

@@ -57,7 +57,7 @@ def test_a_crashing_pass_is_named_with_those_before_it(monkeypatch, tmp_path):
     crash = node_pass("divide by zero", {"Relu"})(lambda edit, node: 1 / 0)
     monkeypatch.setattr(folding, "FOLDS", (*folding.FOLDS, crash))
     with pytest.raises(
-        edgeyard.EdgeyardError, match=r"'divide by zero' failed.*collapse linear regions"
+        edgeyard.EdgeyardError, match=r"'divide by zero' failed.*fold BatchNorm and branches"
     ):
         edgeyard.export(scaled_block(1), X, out=tmp_path / "b")
 

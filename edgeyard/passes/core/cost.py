@@ -1,4 +1,4 @@
-"""What a node costs: its multiply-accumulates, and the bytes that it moves."""
+"""The cost model: a node's multiply-accumulates (MACs), and the memory that it reads and writes."""
 
 import math
 
@@ -20,29 +20,30 @@ from edgeyard.runtimes.operators import GATHERS, QDQ, VIEWS
 # A CPU core does about this many MACs in the time that it moves a float.
 MACS_PER_ELEMENT = 16
 MACS_PER_NODE = 1000
-# A kernel computes while it waits for memory, so only this share of the lesser adds to the greater.
+# Arithmetic and memory traffic overlap, so only this share of the smaller adds to the larger.
 NOT_OVERLAPPED = 0.25
-# Moving channels into pixels takes a runtime out of its own layout and back.
+# DepthToSpace moves this many times its data, since a runtime must convert the layout twice.
 SHUFFLE = 5
-# Kernels work on blocks of channels, so a part of a block costs a whole one.
+# Kernels work on blocks of channels, so a partial block costs as much as a full one.
 CHANNEL_BLOCK = 8
-# Work that depends only on slow-changing inputs is shared by many frames.
+# Work that depends only on static inputs is shared by many frames.
 STATIC_SHARE = 1e-3
 # These read only the elements that they write.
 _PICKS = GATHERS | {"Slice"}
 
 
 def _sizes(value: ir.Value) -> list[int]:
-    """The shape, taking an unknown batch as 1 and any other unknown size as typical."""
+    """The shape, with a dynamic batch taken as 1 and any other dynamic dimension as 32."""
     return [(32 if axis else 1) if size is None else size for axis, size in enumerate(dims(value))]
 
 
 def elements(value: ir.Value) -> int:
+    """The number of elements in a tensor."""
     return math.prod(_sizes(value))
 
 
 def macs(node: ir.Node) -> int:
-    """Of convolutions and matrix products, as papers count them."""
+    """The MACs of a convolution or a matrix product, as papers count them. Others have none."""
     match op_type(node):
         case "Conv" | "DeformConv":
             return elements(node.outputs[0]) * math.prod(_sizes(operand(node, 1))[1:])
@@ -73,7 +74,7 @@ def _whole_blocks(channels: int) -> int:
 
 
 def cost(node: ir.Node) -> float:
-    """An estimate in MACs, for choosing between equal graphs. It is never shown as a time."""
+    """Estimate a node's time in MACs. It only chooses between equivalent graphs."""
     if op_type(node) in VIEWS:
         return 1
     written = sum(elements(value) for value in node.outputs)
@@ -87,6 +88,7 @@ def cost(node: ir.Node) -> float:
 
 
 def measure(graph: ir.Graph) -> GraphSize:
+    """Count a graph's nodes, MACs and parameters."""
     return GraphSize(
         nodes=len(graph),
         macs=sum(macs(node) for node in graph),
@@ -95,7 +97,7 @@ def measure(graph: ir.Graph) -> GraphSize:
 
 
 def layers(graph: ir.Graph) -> list[Layer]:
-    """Each node's size. Shared weights count once, and INT8 weights count where they are used."""
+    """List each node's size. Shared weights count once, and INT8 weights count at their layer."""
     counted: set[ir.Value] = set()
 
     def parameters(node: ir.Node) -> int:

@@ -1,4 +1,4 @@
-"""Changing a graph: draft new nodes, then put them in the place of old ones or drop them."""
+"""Editing a graph: draft new nodes, then either replace old nodes with them or discard them."""
 
 import functools
 import itertools
@@ -27,10 +27,16 @@ class Deferred:
 
 
 class Editor:
+    """Drafts nodes, with their shapes inferred, and commits them in place of existing ones.
+
+    `edit("Add", x, 1.0)` drafts a node and returns its output. The graph changes only on `replace`,
+    `replace_if_cheaper` or `append`. New weights stay in float64 until `finish`.
+    """
+
     def __init__(self, model: ir.Model) -> None:
         self.graph = model.graph
         self.opset = model.graph.opset_imports[""]
-        # New nodes go before this one, so they may read only what it could read.
+        # New nodes are inserted before this one, so they may read only values defined before it.
         self.anchor: ir.Node | None = None
         self.inserted: list[ir.Node] = []
         self.rewrites = 0
@@ -44,7 +50,7 @@ class Editor:
         self._serial = itertools.count(len(self._names))
 
     def position(self, value: ir.Value) -> tuple[int, ...]:
-        """Sorts values so that each comes after those it is computed from."""
+        """A sort key that puts each value after those that it is computed from."""
         return self._order[value.producer()]
 
     def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
@@ -52,12 +58,13 @@ class Editor:
         return self.several(1, op_type, *inputs, **attributes)[0]
 
     def several(self, count: int, op_type: str, *inputs: Any, **attributes: Any) -> list[ir.Value]:
+        """Draft a node with `count` outputs, and return them."""
         floats = (x.dtype for x in inputs if isinstance(x, ir.Value) and is_float(x))
         dtype = next(floats, None) or ir.DataType.FLOAT
         values = [self._as_value(given, dtype) for given in inputs]
         while values and values[-1] is None:
             values.pop()
-        # Left to itself, onnx_ir spends longer guessing a list's type than we spend folding.
+        # onnx_ir takes longer to infer a list's attribute type than the folding itself takes.
         lists = {name: ir.AttrInt64s(name, x) for name, x in attributes.items() if type(x) is list}
         node = ir.node(op_type, values, attributes | lists, num_outputs=count)
         self._draft.append(node)
@@ -66,22 +73,23 @@ class Editor:
         return list(node.outputs)
 
     def copy(self, node: ir.Node, *inputs: ir.Value | None) -> ir.Value:
-        """Draft the same node, in the same module, on other inputs."""
+        """Draft a copy of a node that reads other inputs, and keeps its module path."""
         y = self(node.op_type, *inputs, **node.attributes)
         self._draft[-1].meta["module"] = module_of(node)
         return y
 
     def reduce(self, op_type: str, x: ir.Value, axes: list[int], keepdims: int = 1) -> ir.Value:
+        """Draft a reduction, with its axes as an input or an attribute, as the opset requires."""
         if self.opset >= 18 or op_type == "ReduceSum":
             return self(op_type, x, axes, keepdims=keepdims)
         return self(op_type, x, axes=axes, keepdims=keepdims)
 
     def replace(self, replacements: Mapping[ir.Value, ir.Value], module: str = "") -> None:
-        """Keep the draft, and remove whatever only the old values needed."""
+        """Commit the draft, replace each old value with its new one, and remove dead nodes."""
         self._commit(replacements, self._unneeded(replacements), module)
 
     def append(self, values: list[ir.Value]) -> list[ir.Value]:
-        """Keep the draft that computes these, at the graph's end."""
+        """Commit the draft at the end of the graph, and return `values`."""
         for node in self._draft:
             self._name(node, node.meta.pop("module", ""))
         self.graph.extend(self._draft)
@@ -90,6 +98,7 @@ class Editor:
         return values
 
     def replace_if_cheaper(self, replacements: Mapping[ir.Value, ir.Value]) -> bool:
+        """Commit the draft if it costs less than the nodes that it replaces, or else discard it."""
         unneeded = self._unneeded(replacements)
         if sum(map(cost.cost, self._draft)) >= sum(map(cost.cost, unneeded)) * (1 - 1e-9):
             self.discard()
@@ -98,6 +107,7 @@ class Editor:
         return True
 
     def discard(self) -> None:
+        """Drop the drafted nodes."""
         for node in self._draft:
             for index in range(len(node.inputs)):
                 node.replace_input_with(index, None)
@@ -218,7 +228,7 @@ def _has_fixed_name(value: ir.Value) -> bool:
 
 
 def _fill(value: ir.Value, exact: Callable[[], np.ndarray]) -> None:
-    """Make it a constant whose float64 contents later rewrites can read."""
+    """Make `value` a constant whose float64 contents later rewrites can read."""
     dtype, shape = value.dtype, value.shape
     assert dtype is not None and shape is not None
     value.meta["exact"] = exact

@@ -1,4 +1,4 @@
-"""Reading nodes and values."""
+"""Reading the operator, attributes, shapes and constants of nodes and values."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,30 +17,34 @@ def op_type(node: ir.Node | None) -> str:
 
 
 def module_of(node: ir.Node) -> str:
-    """The PyTorch module that a node came from. Its name carries that through every tool."""
+    """The path of the PyTorch module that a node came from, which is stored in its name."""
     return (node.name or "").rpartition("/")[0].lstrip("/")
 
 
 def dims(value: ir.Value) -> Dims:
-    """The shape, with None for an unknown size, and empty if even the rank is unknown."""
+    """The shape, with None for a dynamic dimension. It is empty if the rank is unknown."""
     return tuple(size if isinstance(size, int) else None for size in value.shape or ())
 
 
 def static_dims(value: ir.Value) -> tuple[int, ...] | None:
+    """The shape, or None if any dimension is dynamic."""
     shape = value.shape
     return shape.numpy() if shape is not None and shape.is_static() else None
 
 
 def is_float(value: ir.Value) -> bool:
+    """Whether the tensor is FP16, FP32 or FP64."""
     return value.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """An attribute's value, or `default` if the node does not set it."""
     found = node.attributes.get(name)
     return default if found is None else found.value
 
 
 def attributes(node: ir.Node) -> dict[str, Any]:
+    """A copy of the node's attributes, to pass to a new node."""
     return dict(node.attributes)
 
 
@@ -52,15 +56,17 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 
 
 def optional(node: ir.Node, index: int) -> ir.Value | None:
+    """An optional input, or None if it is absent."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
     return [value for value in node.inputs if value is not None]
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:
-    """A constant's contents: in float64 where the running pass computed them."""
+    """A constant's contents, or None. They are float64 if the running pass computed them."""
     if value is None or value.const_value is None:
         return None
     exact = value.meta.get("exact")
@@ -68,23 +74,27 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 
 
 def is_constant(value: ir.Value | None) -> bool:
+    """Whether the value is an initializer or another known constant."""
     return value is not None and value.const_value is not None
 
 
 def has_constant_weights(node: ir.Node) -> bool:
+    """Whether every input after the first is constant."""
     return all(map(is_constant, operands(node)[1:]))
 
 
 def kernel_size(conv: ir.Node) -> tuple[int, ...]:
+    """A convolution's kernel size, from the shape of its weight."""
     return tuple(size or 0 for size in dims(operand(conv, 1))[2:])
 
 
 def is_static(value: ir.Value) -> bool:
-    """Whether it depends only on constants and on inputs marked as slow-changing."""
+    """Whether the value depends only on constants and on the inputs named by `--static-input`."""
     return is_constant(value) or value.meta.get("static", False)
 
 
 def mark_static(nodes: Iterable[ir.Node]) -> None:
+    """Propagate `is_static` through nodes that are in topological order."""
     for node in nodes:
         # A subgraph can read anything, and a random draw differs on every frame.
         opaque = op_type(node) in ("If", "Loop", "Scan") or op_type(node).startswith("Random")
@@ -92,15 +102,15 @@ def mark_static(nodes: Iterable[ir.Node]) -> None:
             output.meta["static"] = not opaque and all(map(is_static, operands(node)))
 
 
-def private_producer(value: ir.Value, *kinds: str) -> ir.Node | None:
-    """The node behind `value`, if it is of one of these kinds and only one node reads it."""
+def private_producer(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The producer of `value`, if it is of one of these types and `value` has one consumer."""
     node = value.producer()
     private = len(value.consumers()) == 1 and not value.is_graph_output()
-    return node if private and op_type(node) in kinds else None
+    return node if private and op_type(node) in op_types else None
 
 
 def split_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
-    """The varying and the constant operand of a binary node that has one of each."""
+    """The variable and the constant operand of a binary node, if it has one of each."""
     first, second = operand(node, 0), operand(node, 1)
     if is_constant(first) == is_constant(second):
         return None
@@ -129,13 +139,14 @@ def window(node: ir.Node, kernel: tuple[int, ...]) -> tuple[list[int], list[int]
 
 
 def is_pointwise_conv(node: ir.Node) -> bool:
+    """Whether a Conv is 1×1, with stride 1 and no padding."""
     kernel = kernel_size(node)
     geometry = window(node, kernel) if set(kernel) == {1} else None
     return geometry is not None and set(geometry[0]) == {1} and not any(geometry[2])
 
 
 def reduced_axes(node: ir.Node) -> list[int] | None:
-    """A reduction's axes, counted from the front, wherever its opset keeps them."""
+    """A reduction's axes, non-negative and sorted, from its input or its attribute."""
     rank = len(dims(operand(node, 0)))
     given = optional(node, 1)
     axes = attribute(node, "axes", []) if given is None else constant(given)

@@ -1,4 +1,4 @@
-"""Reading and rebuilding Resize nodes."""
+"""Recognising Resize nodes that upsample, and applying the same Resize to other tensors."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ from edgeyard.passes.core.nodes import (
 
 @dataclass(frozen=True)
 class Upsampling:
-    """A Resize that makes a map larger, and leaves the batch and the channels alone."""
+    """A Resize that increases the spatial size, and keeps the batch and the channels."""
 
     node: ir.Node
     small: ir.Value
@@ -27,7 +27,8 @@ class Upsampling:
     after: tuple[int, ...]
 
     @classmethod
-    def behind(cls, value: ir.Value) -> "Upsampling | None":
+    def producing(cls, value: ir.Value) -> "Upsampling | None":
+        """The upsampling whose output is `value`, if there is one."""
         node = value.producer()
         if node is None or op_type(node) != "Resize" or "axes" in node.attributes:
             return None
@@ -45,11 +46,12 @@ class Upsampling:
 
     @property
     def is_nearest(self) -> bool:
+        """Whether it uses nearest-neighbour interpolation."""
         return attribute(self.node, "mode", "nearest") == "nearest"
 
     @property
     def repeats(self) -> int | None:
-        """The whole number of times that each pixel is repeated along every axis, if any."""
+        """The integer factor, if it repeats each pixel equally often along every axis."""
         factor = self.after[0] // self.before[0]
         if not self.is_nearest or self.after != tuple(size * factor for size in self.before):
             return None
@@ -61,10 +63,11 @@ class Upsampling:
         return factor if centred or (origin, rounding) == ("asymmetric", "floor") else None
 
     def same_as(self, other: "Upsampling") -> bool:
+        """Whether both have the same sizes, scales and attributes."""
         return self._settings() == other._settings()
 
     def apply(self, edit: Editor, small: ir.Value) -> ir.Value:
-        """Draft this enlargement of another map of the same size."""
+        """Draft the same upsampling of another tensor of the same spatial size."""
         if self._scales() is not None:
             return edit("Resize", small, None, self.node.inputs[2], **attributes(self.node))
         sizes = [*dims(small)[:2], *self.after]

@@ -1,4 +1,4 @@
-"""Which nodes a target cannot take."""
+"""Checking which nodes a target supports, and defining the passes that lower the others."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -24,7 +24,7 @@ Lowering = Callable[[Target], Pass]
 
 
 def features(node: ir.Node) -> Iterator[str]:
-    """The operator, and each use of it that only some targets have."""
+    """Yield the node's operator, then each variant of it that only some targets support."""
     yield op_type(node)
     match op_type(node):
         case "Resize":
@@ -43,12 +43,13 @@ def features(node: ir.Node) -> Iterator[str]:
 
 
 def has_operator(target: Target, op_type: str) -> bool:
+    """Whether the target supports this standard operator at its opset."""
     listed = target.operators is None or op_type in target.operators
     return listed and op_type not in target.lacks and onnx.defs.has(op_type, target.opset)
 
 
 def lacking(node: ir.Node, target: Target) -> str | None:
-    """What the target lacks for this node, if anything."""
+    """The operator or variant in this node that the target does not support, if any."""
     if node.domain:
         return None if node.domain in target.domains else op_type(node)
     if not has_operator(target, node.op_type):
@@ -56,8 +57,8 @@ def lacking(node: ir.Node, target: Target) -> str | None:
     return next((feature for feature in features(node) if feature in target.lacks), None)
 
 
-def lowering(name: str, kinds: Collection[str]) -> Callable[[Rule], Lowering]:
-    """Make a pass of a rule that is offered only the nodes that the target cannot take."""
+def lowering(name: str, op_types: Collection[str]) -> Callable[[Rule], Lowering]:
+    """Make a pass that calls a rule only on the nodes that the target does not support."""
 
     def decorate(rule: Rule) -> Lowering:
         def for_target(target: Target) -> Pass:
@@ -65,7 +66,7 @@ def lowering(name: str, kinds: Collection[str]) -> Callable[[Rule], Lowering]:
                 if lacking(node, target):
                     rule(edit, node)
 
-            return node_pass(name, kinds)(guarded)
+            return node_pass(name, op_types)(guarded)
 
         return for_target
 
@@ -73,7 +74,10 @@ def lowering(name: str, kinds: Collection[str]) -> Callable[[Rule], Lowering]:
 
 
 def require_supported(model: ir.Model, target: Target, stuck: dict[ir.Node, str]) -> None:
-    """Name every operator that the target cannot take, with the modules that it came from."""
+    """Raise a CompileError that lists every unsupported operator, with its modules.
+
+    `stuck` gives the reason for each node that could not be converted to the target's opset.
+    """
     places: dict[str, dict[str, None]] = defaultdict(dict)
     for node in model.graph.all_nodes():
         problem = lacking(node, target) or stuck.get(node)

@@ -16,10 +16,10 @@ Weights = Callable[[], np.ndarray]
 
 @dataclass(frozen=True)
 class Affine:
-    """y[p] = Σ weights[:, :, t] · x[p·stride + offsets[t]] + bias, where x is zero outside itself.
+    """y[p] = Σ weights[:, :, t] · x[p·stride + offsets[t]] + bias, with x zero outside its bounds.
 
     Along an axis of size n, y has (n + reach - 1) // stride + 1 positions. A Linear layer is the
-    case with no spatial axes. Most candidates lose on their shape alone, so weights are lazy.
+    case with no spatial axes. Weights are lazy, since most candidates are rejected on shape alone.
     """
 
     inputs: int
@@ -33,6 +33,7 @@ class Affine:
 
     @classmethod
     def pointwise(cls, weights: np.ndarray, groups: int, axes: int) -> "Affine":
+        """A 1×1 convolution with these (outputs, inputs / groups) weights."""
         outputs, inputs = weights.shape[0], weights.shape[1] * groups
         zeros, bias = np.zeros(axes, int), np.zeros((outputs, *[1] * axes))
         taps = cache(lambda: np.asarray(weights, np.float64)[:, :, None])
@@ -40,35 +41,43 @@ class Affine:
 
     @classmethod
     def scaling(cls, factors: np.ndarray, axes: int) -> "Affine":
+        """y = factors · x, with one factor for each channel."""
         return cls.pointwise(factors[:, None], len(factors), axes)
 
     @property
     def axes(self) -> int:
+        """The number of spatial axes."""
         return len(self.stride)
 
     @property
     def is_pointwise(self) -> bool:
+        """Whether each output position reads only the same input position."""
         return not (self.offsets.any() or self.reach.any()) and bool((self.stride == 1).all())
 
     @property
     def is_channelwise(self) -> bool:
+        """Whether each output channel reads only the same input channel."""
         return self.groups == self.inputs == self.outputs
 
     @property
     def padded_axes(self) -> np.ndarray:
+        """For each spatial axis, whether any tap reads padding."""
         return (self.offsets.min(0) < 0) | (self.reach + self.offsets.max(0) > 0)
 
     def shifted(self, bias: np.ndarray) -> "Affine":
+        """This map plus a constant."""
         return replace(self, bias=_flattened(self.bias + bias))
 
     def without_bias(self) -> "Affine":
+        """The linear part of this map."""
         return replace(self, bias=np.zeros((self.outputs, *[1] * self.axes)))
 
     def negated(self) -> "Affine":
+        """This map times -1."""
         return replace(self, weights=cache(lambda: -self.weights()), bias=-self.bias)
 
     def grouped(self, groups: int) -> np.ndarray:
-        """The weights for fewer groups, with zeros between those that were apart."""
+        """The same weights for fewer groups, as a block-diagonal matrix."""
         if groups == self.groups:
             return self.weights()
         parts = self.groups // groups
@@ -79,7 +88,7 @@ class Affine:
         return wide.reshape(self.outputs, self.inputs // groups, len(self.offsets))
 
     def then(self, second: "Affine", between: Dims) -> "Affine":
-        """`second` applied to this map's result, whose spatial size is `between`."""
+        """The map x → second(self(x)). `between` is the spatial size of self(x)."""
         # Where `second` reads padding, a single convolution would read what this map gives just
         # outside its result. That is zero only if all of its taps then fall outside x.
         pads_start = second.offsets.min(0) < 0
@@ -141,7 +150,7 @@ class Affine:
         return total
 
     def kernel(self) -> tuple[tuple[int, ...], Weights, dict[str, list[int] | int]]:
-        """The shape, the weights and the attributes of the equal ONNX Conv."""
+        """The weight shape, weights and attributes of the equivalent ONNX Conv."""
         # Pads cannot be negative, so the kernel grows zeros where it would need that.
         first = np.minimum(self.offsets.min(0), 0)
         last = np.maximum(self.offsets.max(0), -self.reach)
@@ -171,14 +180,14 @@ class Affine:
 
 
 def summed(terms: Sequence[Affine]) -> Affine:
-    """The sum of maps on one input that give one shape."""
+    """The sum of maps that have the same input and the same output shape."""
     groups = math.gcd(*(term.groups for term in terms))
     bias = _flattened(sum((term.bias for term in terms[1:]), terms[0].bias))
     return _joined(terms, [0] * len(terms), groups, bias)
 
 
 def stacked(terms: Sequence[Affine]) -> Affine:
-    """The results of maps on one input, side by side along the channels."""
+    """The concatenation, along the channels, of maps that have the same input."""
     size = np.broadcast_shapes(*(term.bias.shape[1:] for term in terms))
     bias = np.concatenate([np.broadcast_to(term.bias, (term.outputs, *size)) for term in terms])
     return _joined(terms, np.cumsum([0] + [term.outputs for term in terms[:-1]]).tolist(), 1, bias)
@@ -205,7 +214,7 @@ def _joined(terms: Sequence[Affine], rows: list[int], groups: int, bias: np.ndar
 
 
 def _product(first: Affine, second: Affine, outer: np.ndarray, groups: int) -> np.ndarray:
-    """`outer`, some taps of `second`, times each tap of `first`: (out, in, outer, inner)."""
+    """Multiply `outer`, some taps of `second`, by each tap of `first`: (out, in, outer, inner)."""
     if second.is_channelwise:
         return outer[:, :, :, None] * first.weights()[:, :, None]
     if first.is_channelwise:
@@ -220,16 +229,16 @@ def _product(first: Affine, second: Affine, outer: np.ndarray, groups: int) -> n
 
 
 def _distinct(offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows in the order met, and each row's place among them."""
+    """The distinct rows in order of first appearance, and each row's index among them."""
     places: dict[tuple[int, ...], int] = {}
     slots = [places.setdefault(tuple(row), len(places)) for row in offsets.tolist()]
     return np.array(list(places), int).reshape(len(places), offsets.shape[1]), np.array(slots)
 
 
 def _flattened(bias: np.ndarray) -> np.ndarray:
-    """One value a channel, if the bias varies over the map only by float32's rounding.
+    """Reduce a bias to one value for each channel, if it varies only by float32 rounding.
 
-    Blocks that pad with their own bias hold that value twice, rounded apart.
+    A block that pads with its own bias stores that value twice, and the copies round differently.
     """
     if bias.size == len(bias):
         return bias

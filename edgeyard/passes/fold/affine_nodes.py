@@ -30,31 +30,35 @@ _LARGEST_FOLDABLE = 1e18
 
 @dataclass(frozen=True)
 class Layout:
-    """Channels follow the batch, as for a convolution, or come last, as for a Linear layer."""
+    """A tensor's rank and channel axis: 1 for a convolution, or the last for a Linear layer."""
 
     rank: int
     channel_axis: int
 
     @property
     def axes(self) -> int:
+        """The number of spatial axes, which follow the channels."""
         return self.rank - self.channel_axis - 1
 
     def channels(self, value: ir.Value) -> int | None:
+        """The value's number of channels, or None if that is dynamic or its rank differs."""
         shape = dims(value)
         return shape[self.channel_axis] if len(shape) == self.rank else None
 
 
 def layouts(value: ir.Value) -> list[Layout]:
+    """The layouts that a tensor of this rank may have."""
     rank = len(dims(value))
     return [Layout(rank, axis) for axis in sorted({1, rank - 1})] if rank > 1 else []
 
 
 def varying_inputs(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs that are not constant."""
     return [value for value in operands(node) if not is_constant(value)]
 
 
 def is_join(node: ir.Node, layout: Layout) -> bool:
-    """Whether the node adds, subtracts or stacks tensors of one size."""
+    """Whether the node adds or subtracts tensors of one shape, or concatenates their channels."""
     if op_type(node) not in ("Add", "Sub", "Sum", "Concat") or any(map(is_constant, node.inputs)):
         return False
     shapes = [list(dims(value)) for value in operands(node)]
@@ -66,7 +70,7 @@ def is_join(node: ir.Node, layout: Layout) -> bool:
 
 
 def read(node: ir.Node, layout: Layout) -> Affine | None:
-    """The map that a node applies to its one varying input, if it is an affine one."""
+    """The affine map that a node applies to its only variable input, or None."""
     varying = varying_inputs(node)
     if op_type(node) not in READERS or len(varying) != 1 or not is_float(node.outputs[0]):
         return None

@@ -1,4 +1,4 @@
-"""Moving a norm past reshapes, transposes and global pooling, to the layer that can take it in."""
+"""Moving a BatchNorm past reshapes, transposes and global pooling, to a layer it can fold into."""
 
 import numpy as np
 import onnx_ir as ir
@@ -15,16 +15,20 @@ _VIEWS = RESHAPES | {"Transpose"}
 _MOST_VIEWS = 4
 
 
-@node_pass("move norms past reshapes", {"BatchNormalization"})
+@node_pass("move BatchNorm past reshapes", {"BatchNormalization"})
 def move_batch_norm(edit: Editor, norm: ir.Node) -> None:
+    """reshape(s·x + b) = s'·reshape(x) + b', where s' and b' follow the channels to their new axis.
+
+    The BatchNorm moves back to the preceding layer if it can, and otherwise on to the next one.
+    """
     shape = static_dims(operand(norm, 0))
     step = affine_nodes.read(norm, Layout(len(shape), 1)) if shape else None
     if shape and step:
-        # Each element's channel, to follow through the views.
+        # Label each element with its channel, to see where the reshapes take it.
         channels = np.arange(shape[1], dtype=np.int32).reshape(step.bias.shape)
         labels = np.broadcast_to(channels, shape)
         if not _move_back(edit, norm, step, labels):
-            _move_on(edit, norm, step, labels)
+            _move_forward(edit, norm, step, labels)
 
 
 def _move_back(edit: Editor, norm: ir.Node, step: Affine, labels: np.ndarray) -> bool:
@@ -32,14 +36,14 @@ def _move_back(edit: Editor, norm: ir.Node, step: Affine, labels: np.ndarray) ->
     while len(views) < _MOST_VIEWS and (view := private_producer(x, *_VIEWS)) and _is_sized(view):
         views.insert(0, view)
         x, labels = operand(view, 0), _viewed(labels, view, backwards=True)
-    layer = _layer_behind(x) if views else None
+    layer = _producing_layer(x) if views else None
     y = _normalised(edit, x, step, labels, layer) if layer else None
     if y is not None:
         edit.replace({norm.outputs[0]: _through(edit, views, y)})
     return y is not None
 
 
-def _move_on(edit: Editor, norm: ir.Node, step: Affine, labels: np.ndarray) -> None:
+def _move_forward(edit: Editor, norm: ir.Node, step: Affine, labels: np.ndarray) -> None:
     views, reader = list[ir.Node](), _only_reader(norm)
     if reader and op_type(reader) == "GlobalAveragePool":
         views, labels = [reader], labels.max(tuple(range(2, labels.ndim)), keepdims=True)
@@ -47,12 +51,9 @@ def _move_on(edit: Editor, norm: ir.Node, step: Affine, labels: np.ndarray) -> N
     while len(views) < _MOST_VIEWS and reader and op_type(reader) in _VIEWS and _is_sized(reader):
         views, labels = [*views, reader], _viewed(labels, reader)
         reader = _only_reader(reader)
-    if (
-        views
-        and reader
-        and op_type(reader) in WEIGHTED
-        and len(affine_nodes.varying_inputs(reader)) == 1
-    ):
+    if not views or not reader or op_type(reader) not in WEIGHTED:
+        return
+    if len(affine_nodes.varying_inputs(reader)) == 1:
         moved = _through(edit, views, operand(norm, 0))
         if y := _normalised(edit, moved, step, labels, reader):
             edit.anchor = views[-1]
@@ -62,7 +63,7 @@ def _move_on(edit: Editor, norm: ir.Node, step: Affine, labels: np.ndarray) -> N
 def _normalised(
     edit: Editor, x: ir.Value, step: Affine, labels: np.ndarray, layer: ir.Node
 ) -> ir.Value | None:
-    """The norm on x, if its channels lie along the axis that holds the layer's."""
+    """Draft the BatchNorm on `x`, if its channels lie along the layer's channel axis."""
     axis = 1 if "Conv" in op_type(layer) else labels.ndim - 1
     along = labels[tuple(slice(None if other == axis else 1) for other in range(labels.ndim))]
     if not (labels == along).all():
@@ -93,8 +94,8 @@ def _viewed(labels: np.ndarray, view: ir.Node, backwards: bool = False) -> np.nd
     return labels.transpose(np.argsort(order) if backwards else order)
 
 
-def _layer_behind(x: ir.Value) -> ir.Node | None:
-    """The layer that gives x, with its bias if that is a node of its own."""
+def _producing_layer(x: ir.Value) -> ir.Node | None:
+    """The layer that produces `x`, directly or through an Add of its bias."""
     bias = private_producer(x, "Add")
     varying = affine_nodes.varying_inputs(bias) if bias else [x]
     layer = private_producer(varying[0], *WEIGHTED) if len(varying) == 1 else None

@@ -1,7 +1,7 @@
-"""Writing constants assigned into zero padding as an addition.
+"""Rewriting constants that are assigned into zero padding as an addition.
 
 Diverse Branch Blocks and edge-oriented blocks pad, then assign their bias to the padding. PyTorch
-captures each assignment as a ScatterND, which hides that the whole is linear.
+captures each assignment as a ScatterND, which hides that the block is linear.
 """
 
 import math
@@ -23,8 +23,9 @@ def _is_step(node: ir.Node) -> bool:
     return fixed and attribute(node, "reduction", "none") == "none"
 
 
-@node_pass("unpaint borders", {"Pad"})
+@node_pass("turn border writes into Add", {"Pad"})
 def border_constants(edit: Editor, pad: ir.Node) -> None:
+    """scatter(pad(x), c) = pad(x) + C, where C holds c on the border and zeros inside."""
     y, steps = pad.outputs[0], list[ir.Node]()
     while len(steps) < _MOST_STEPS and len(y.consumers()) == 1 and _is_step(y.consumers()[0]):
         steps.append(y.consumers()[0])
@@ -36,15 +37,15 @@ def border_constants(edit: Editor, pad: ir.Node) -> None:
         return
     if optional(pad, 2) and not np.array_equal(constant(operand(pad, 2)), 0):  # type: ignore[arg-type]
         return
-    # Number the input's elements, to see whether each comes through in its own place.
+    # Number the input's elements, to check that none is moved or overwritten.
     numbered = np.pad(np.arange(1.0, math.prod(shape) + 1).reshape(shape), pads.reshape(2, -1).T)
-    paint, painted = _follow(steps, np.zeros_like(numbered)), _follow(steps, numbered.copy())
-    if paint.shape != numbered.shape or paint[numbered > 0].any():
+    border, result = _follow(steps, np.zeros_like(numbered)), _follow(steps, numbered.copy())
+    if border.shape != numbered.shape or border[numbered > 0].any():
         return
-    if np.array_equal(painted, numbered + paint):
-        paint = paint[:1] if (paint == paint[:1]).all() else paint
+    if np.array_equal(result, numbered + border):
+        border = border[:1] if (border == border[:1]).all() else border
         edit.anchor = steps[-1]
-        edit.replace({y: edit("Add", pad.outputs[0], paint)})
+        edit.replace({y: edit("Add", pad.outputs[0], border)})
 
 
 def _follow(steps: list[ir.Node], array: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Computing what depends on no input, and dropping what no output needs."""
+"""Constant folding, shape inference, and removal of the nodes that no output needs."""
 
 import logging
 
@@ -13,18 +13,18 @@ from edgeyard.runtimes.operators import QDQ
 _LARGEST_FOLDED = 2**26
 _MOST_ROUNDS = 8
 
-# The folder logs each node that it leaves alone.
+# onnxscript logs each node that it leaves alone.
 logging.getLogger("onnxscript.optimizer").setLevel(logging.ERROR)
 
 
 def _should_fold(node: ir.Node) -> bool | None:
     if op_type(node) in QDQ:
-        return False  # a runtime picks its INT8 kernels by them
-    # The folder leaves these by default. No edge target computes them well at run time.
+        return False  # runtimes choose INT8 kernels from these nodes
+    # onnxscript skips these by default. No edge target computes them well at run time.
     return True if op_type(node) == "ConstantOfShape" else None
 
 
-def _is_unsettled(node: ir.Node) -> bool:
+def _may_fold(node: ir.Node) -> bool:
     return (
         op_type(node) in ("Constant", "Shape")
         or all(map(is_constant, operands(node)))
@@ -37,7 +37,7 @@ def _run(model: ir.Model) -> Changes:
     before = set(graph)
     common.RemoveUnusedNodesPass()(model)
     for _ in range(_MOST_ROUNDS):
-        if not any(map(_is_unsettled, graph)):
+        if not any(map(_may_fold, graph)):
             break
         # A folded shape can reveal further shapes, and those further constants.
         common.ShapeInferencePass(strict_mode=False, data_prop=True)(model)
@@ -54,10 +54,8 @@ def _run(model: ir.Model) -> Changes:
             break
     for value in graph.initializers.values():
         assert value.const_value is not None
-        value.dtype, value.shape = (
-            value.const_value.dtype,
-            ir.Shape(value.const_value.shape.numpy()),
-        )
+        value.dtype = value.const_value.dtype
+        value.shape = ir.Shape(value.const_value.shape.numpy())
     mark_static(graph)
     return Changes(len(before - set(graph)))
 

@@ -1,4 +1,4 @@
-"""Doing per-pixel work before an enlargement, on the small map."""
+"""Moving per-pixel operators in front of an upsampling, where they process fewer pixels."""
 
 import onnx_ir as ir
 
@@ -20,16 +20,16 @@ _BROADCASTING = {"Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub"}
 _ALONG_AN_AXIS = {"Concat", "LogSoftmax", "Softmax"}
 
 
-def _is_per_pixel(node: ir.Node, enlarged: list[ir.Value]) -> bool:
-    rank = len(dims(enlarged[0]))
-    others = [value for value in operands(node) if value not in enlarged]
+def _is_per_pixel(node: ir.Node, upsampled: list[ir.Value]) -> bool:
+    rank = len(dims(upsampled[0]))
+    others = [value for value in operands(node) if value not in upsampled]
     if op_type(node) in _BROADCASTING:
         return len(dims(node.outputs[0])) == rank and all(
             value.shape is not None and set(dims(value)[2 - rank :]) <= {1} for value in others
         )
     if op_type(node) in _ALONG_AN_AXIS:
         return not others and attribute(node, "axis", -1) % rank == 1
-    if enlarged != [node.inputs[0]]:
+    if upsampled != [node.inputs[0]]:
         return False
     if op_type(node) in REDUCTIONS:
         return reduced_axes(node) == [1] and bool(attribute(node, "keepdims", 1))
@@ -38,28 +38,33 @@ def _is_per_pixel(node: ir.Node, enlarged: list[ir.Value]) -> bool:
     )
 
 
-def _is_affine(node: ir.Node, enlarged: list[ir.Value]) -> bool:
-    """Interpolation's weights sum to one, so it commutes with shifts as well as with scales."""
+def _is_affine(node: ir.Node, upsampled: list[ir.Value]) -> bool:
+    """Whether the node commutes with interpolation. A shift does, as the weights sum to 1."""
     if op_type(node) in ("Mul", "Div"):
-        return len(enlarged) == 1 and (op_type(node) == "Mul" or enlarged[0] is node.inputs[0])
+        return len(upsampled) == 1 and (op_type(node) == "Mul" or upsampled[0] is node.inputs[0])
     return op_type(node) in ("Add", "BatchNormalization", "Concat", "Conv", "Neg", "Sub")
 
 
 @node_pass(
-    "work before enlarging",
+    "move upsampling later",
     {"BatchNormalization", "Conv", *_UNARY, *_BROADCASTING, *REDUCTIONS, *_ALONG_AN_AXIS},
 )
 def delay_upsampling(edit: Editor, node: ir.Node) -> None:
-    found = {value: up for value in operands(node) if (up := Upsampling.behind(value))}
+    """f(upsample(x)) = upsample(f(x)), where f works on each pixel separately.
+
+    This holds for any such f with nearest-neighbour upsampling, and for an affine f with the
+    others.
+    """
+    found = {value: up for value in operands(node) if (up := Upsampling.producing(value))}
     if not found or len(node.outputs) > 1:
         return
     first, *others = found.values()
-    enlarged = [value for value in operands(node) if value in found]
-    if not all(map(first.same_as, others)) or not _is_per_pixel(node, enlarged):
+    upsampled = [value for value in operands(node) if value in found]
+    if not all(map(first.same_as, others)) or not _is_per_pixel(node, upsampled):
         return
-    if not first.is_nearest and not _is_affine(node, enlarged):
-        raise Refusal(f"{op_type(node)} is not linear, so it stays after the interpolation")
+    if not first.is_nearest and not _is_affine(node, upsampled):
+        raise Refusal(f"{op_type(node)} is not linear, so it stays after the upsampling")
     inputs = [found[value].small if value in found else value for value in node.inputs]
     small = edit.copy(node, *inputs)
     if not edit.replace_if_cheaper({node.outputs[0]: first.apply(edit, small)}):
-        raise Refusal("enlarging its result would cost more than it saves")
+        raise Refusal("upsampling its output would cost more than the move saves")

@@ -39,27 +39,27 @@ FOLDS = (
 
 
 def apply_folds(manager: PassManager) -> None:
+    """Run every fold on the manager's model."""
     manager.apply(*FOLDS, rounds=MOST_ROUNDS)
-    # Last, because its Split would hide the branches from the others.
+    # This runs last, because its Split would hide the branches from the other passes.
     manager.apply(sibling_convs)
 
 
 def editable(proto: onnx.ModelProto) -> ir.Model:
-    """The form that passes work on: no functions, weights as constants, opset 13 or later."""
+    """Load a model for the passes: functions inlined, weights constant, opset 13 or later."""
     opset = next(
         (entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), 0
     )
     if not opset or not proto.graph.output:
-        raise InputError("This is not a whole ONNX model. Export it again.")
+        raise InputError("The ONNX model has no opset or no outputs. Export it again.")
     proto = with_dynamic_dims(proto)
     if opset < OLDEST_OPSET:
         try:
             proto = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
         except Exception as error:
             raise InputError(
-                f"The graph cannot be raised from opset {opset} ({first_line(error)}). Export it "
-                "again "
-                f"at opset {OLDEST_OPSET} or later."
+                f"The graph cannot be converted from opset {opset} ({first_line(error)}). "
+                f"Export it again at opset {OLDEST_OPSET} or later."
             ) from error
     model = ir.serde.deserialize_model(proto)
     model.ir_version = max(model.ir_version, 7)
@@ -73,7 +73,7 @@ def editable(proto: onnx.ModelProto) -> ir.Model:
 
 
 def with_dynamic_dims(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy without the sizes written as -1 or 0 for "unknown", or itself if it has none."""
+    """Mark dimensions stored as -1 or 0 as dynamic. The model is copied only if it has any."""
 
     def unknown(graph: onnx.GraphProto) -> list[onnx.TensorShapeProto.Dimension]:
         weights = {tensor.name for tensor in graph.initializer}
@@ -91,7 +91,7 @@ def with_dynamic_dims(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def fold(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A new model that computes the same outputs with its training branches folded away."""
+    """Return an equivalent model, with BatchNorm and parallel branches folded into its layers."""
     if not isinstance(model, onnx.ModelProto):
         raise InputError(f"fold takes a ModelProto, not {type(model).__name__}. Use onnx.load.")
     manager = PassManager(editable(model))

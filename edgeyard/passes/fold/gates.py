@@ -1,4 +1,4 @@
-"""Doing arithmetic on a small gate instead of on the map that it weighs."""
+"""Moving arithmetic from a gated feature map onto its much smaller gate, as in an SE block."""
 
 import onnx_ir as ir
 
@@ -8,9 +8,9 @@ from edgeyard.passes.core.manager import node_pass
 from edgeyard.passes.core.nodes import is_float, op_type, operands, private_producer
 
 
-@node_pass("work on gates", {"Add", "Mul"})
+@node_pass("move arithmetic onto gates", {"Add", "Mul"})
 def gates(edit: Editor, node: ir.Node) -> None:
-    """(x·g)·s becomes x·(g·s), and x + x·g becomes x·(1 + g)."""
+    """(x·g)·s = x·(g·s), and x + x·g = x·(1 + g)."""
     if not is_float(node.outputs[0]) or node.inputs[0] is node.inputs[1]:
         return
     for gated, other in (operands(node), operands(node)[::-1]):

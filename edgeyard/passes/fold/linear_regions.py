@@ -1,7 +1,7 @@
-"""Collapsing everything linear between one tensor and another into a single convolution.
+"""Folding all the linear nodes between two tensors into a single convolution.
 
-No block is known by name. From each node the pass walks back to the nearest tensor that all of its
-inputs come from, multiplies out the nodes between, and keeps the result if it costs less.
+No block is recognised by name. From each node the pass walks back to the nearest tensor that all of
+its inputs come from, composes the nodes in between, and keeps the result if it costs less.
 """
 
 import itertools
@@ -25,13 +25,16 @@ MOST_NODES = 64
 MOST_ROOTS = 5
 MOST_ADDENDS = 12
 LARGEST_MOVED_SHIFT = 1e3
-DEARER = "one convolution would cost more than these parts"
+COSTLIER = "one merged convolution would cost more than the separate nodes"
 Addend = tuple[int, ir.Value]
 
 
 @dataclass
 class Walk:
-    """Looks back from some values, in one layout."""
+    """A backward search for linear regions, in one layout.
+
+    `obstacle` is the non-linear node that ended the last search, if it is worth reporting.
+    """
 
     edit: Editor
     layout: Layout
@@ -41,15 +44,17 @@ class Walk:
         self.obstacle: ir.Node | None = None
 
     def read(self, node: ir.Node) -> Affine | None:
+        """The node's affine map, cached."""
         if node not in self._maps:
             self._maps[node] = affine_nodes.read(node, self.layout)
         return self._maps[node]
 
     def is_linear(self, node: ir.Node) -> bool:
+        """Whether the node can be part of a linear region."""
         return is_join(node, self.layout) or self.read(node) is not None
 
     def regions(self, *ends: ir.Value) -> Iterator[tuple[ir.Value, list[ir.Node]]]:
-        """Each tensor that the ends are linear in, nearest first, with the nodes between."""
+        """Yield each tensor that `ends` are affine in, nearest first, with the nodes between."""
         frontier, nodes = dict.fromkeys(ends), list[ir.Node]()
         while len(nodes) < MOST_NODES:
             latest = max(frontier, key=self.edit.position)
@@ -64,7 +69,7 @@ class Walk:
                 yield next(iter(frontier)), nodes[::-1]
 
     def multiply_out(self, root: ir.Value, nodes: list[ir.Node]) -> dict[ir.Value, Affine]:
-        """Each node's result, as a map of the root."""
+        """Express each node's output as an affine map of `root`."""
         identity = Affine.scaling(np.ones(self.layout.channels(root) or 0), self.layout.axes)
         maps = {root: identity}
         for node in nodes:
@@ -81,15 +86,24 @@ class Walk:
         return maps
 
     def size(self, value: ir.Value) -> tuple[int | None, ...]:
+        """The value's spatial size."""
         return dims(value)[self.layout.channel_axis + 1 :]
 
     def require_one_size(self, value: ir.Value, terms: list[Affine]) -> None:
+        """Refuse branches whose sizes agree only for some values of a dynamic dimension."""
         if None in self.size(value) and any((t.reach != terms[0].reach).any() for t in terms):
-            raise Refusal("the branches agree in size only for some inputs; fix the input's shape")
+            raise Refusal("the branches' sizes depend on a dynamic dimension; give a static shape")
 
 
-@node_pass("collapse linear regions", {*affine_nodes.READERS, "Sum", "Concat"})
+@node_pass("fold BatchNorm and branches", {*affine_nodes.READERS, "Sum", "Concat"})
 def linear_regions(edit: Editor, node: ir.Node) -> None:
+    """Replace sums and chains of affine maps with one Conv, Gemm or MatMul.
+
+        W₂·(W₁·x + b₁) + b₂ = (W₂·W₁)·x + (W₂·b₁ + b₂)
+        (W₁·x + b₁) + (W₂·x + b₂) = (W₁ + W₂)·x + (b₁ + b₂)
+
+    A BatchNorm is the map with W = gamma / √(variance + ε) and b = beta - W·mean.
+    """
     refusal = None
     for layout in affine_nodes.layouts(node.outputs[0]):
         walk = Walk(edit, layout)
@@ -109,20 +123,20 @@ def linear_regions(edit: Editor, node: ir.Node) -> None:
 def _collapse(walk: Walk, node: ir.Node) -> bool:
     y, reason = node.outputs[0], None
     for root, nodes in itertools.islice(walk.regions(y), MOST_ROOTS):
-        if len(nodes) == 1 and not _is_idle(walk.read(node)) and not is_join(node, walk.layout):
+        if len(nodes) == 1 and not _is_identity(walk.read(node)) and not is_join(node, walk.layout):
             continue
         if shared := _shared_layer(nodes):
-            reason = reason or f"the {op_type(shared)}'s result is used elsewhere too"
-        elif _mixes(nodes) or all(map(_is_elementwise, nodes)):
+            reason = reason or f"the {op_type(shared)}'s output is also used elsewhere"
+        elif _has_kernel(nodes) or all(map(_is_elementwise, nodes)):
             try:
                 if walk.edit.replace_if_cheaper({y: _draft(walk, root, nodes)}):
                     return True
-                reason = reason or _why_dearer(walk, nodes)
+                reason = reason or _why_costlier(walk, nodes)
             except Refusal as refusal:
                 walk.edit.discard()
                 reason = reason or str(refusal)
         if any(op_type(other) in WEIGHTED for other in nodes[:-1]):
-            break  # whatever lies behind that one has been tried from there
+            break  # larger regions were tried when the pass visited that layer
     else:
         reason = reason or _describe_obstacle(walk.obstacle, node)
     if reason:
@@ -174,7 +188,7 @@ def _collapse_two_addends(walk: Walk, node: ir.Node) -> bool:
         region = side_of[first] != side_of[second] and next(
             walk.regions(*(x for _, x in pair)), None
         )
-        if not region or not _mixes(region[1]):
+        if not region or not _has_kernel(region[1]):
             continue
         try:
             maps = walk.multiply_out(*region)
@@ -211,7 +225,7 @@ def _addends(layout: Layout, sign: int, value: ir.Value) -> list[Addend]:
 
 
 def _fold_into_every_reader(walk: Walk, node: ir.Node) -> bool:
-    """A norm that feeds several layers goes only if each of them takes it in."""
+    """Fold a BatchNorm that feeds several layers into all of them, or into none."""
     y, scaling = node.outputs[0], walk.read(node)
     readers = y.consumers()
     if scaling is None or not _is_elementwise(node) or len(readers) < 2:
@@ -223,7 +237,7 @@ def _fold_into_every_reader(walk: Walk, node: ir.Node) -> bool:
     return walk.edit.replace_if_cheaper(drafts)
 
 
-def _is_idle(step: Affine | None) -> bool:
+def _is_identity(step: Affine | None) -> bool:
     if step is None or not (step.is_pointwise and step.is_channelwise) or step.bias.any():
         return False
     return bool((step.weights() == 1).all())
@@ -233,8 +247,8 @@ def _is_elementwise(node: ir.Node) -> bool:
     return op_type(node) in ("Add", "BatchNormalization", "Div", "Mul", "Neg", "Sub", "Sum")
 
 
-def _mixes(nodes: list[ir.Node]) -> bool:
-    """Whether a convolution is there already. None is made of slices and pads alone."""
+def _has_kernel(nodes: list[ir.Node]) -> bool:
+    """Whether the region has a layer or a pool. Slices and pads alone never become a Conv."""
     return any(op_type(node) in WEIGHTED or op_type(node) == "AveragePool" for node in nodes)
 
 
@@ -248,27 +262,31 @@ def _used_outside(nodes: list[ir.Node]) -> list[ir.Node]:
 
 
 def _shared_layer(nodes: list[ir.Node]) -> ir.Node | None:
-    """A layer that would stay beside its folded copy, and so hide that branches share it."""
+    """A node, from the first layer on, that folding would duplicate because others read it."""
     first = next(
         (index for index, node in enumerate(nodes) if op_type(node) in WEIGHTED), len(nodes)
     )
     return next(iter(_used_outside(nodes[first:])), None)
 
 
-def _why_dearer(walk: Walk, nodes: list[ir.Node]) -> str | None:
+def _why_costlier(walk: Walk, nodes: list[ir.Node]) -> str | None:
     *earlier, last = nodes
     if not any(op_type(node) in WEIGHTED for node in nodes):
         return None
     if shared := _used_outside(nodes):
-        return f"the {op_type(shared[0])}'s result is used elsewhere too"
+        return f"the {op_type(shared[0])}'s output is also used elsewhere"
     if len(nodes) == 2 and op_type(last) == "Add" and op_type(nodes[0]) in WEIGHTED:
         step = walk.read(last)
         if step is not None:
-            return None if op_type(nodes[0]) == "MatMul" else "the constant varies over the map"
+            return (
+                None
+                if op_type(nodes[0]) == "MatMul"
+                else "the added constant varies over the feature map, so it cannot be a bias"
+            )
     conv = walk.read(last)
     if conv and conv.padded_axes.any() and all(map(_is_elementwise, earlier)):
         return BORDER_SHIFT
-    return DEARER
+    return COSTLIER
 
 
 def _describe_obstacle(obstacle: ir.Node | None, node: ir.Node) -> str | None:
@@ -276,13 +294,10 @@ def _describe_obstacle(obstacle: ir.Node | None, node: ir.Node) -> str | None:
         return None
     if op_type(obstacle) in ACTIVATIONS and op_type(operand(obstacle, 0).producer()) in WEIGHTED:
         name = op_type(obstacle).replace("Relu", "ReLU")
-        return (
-            f"{name} between the convolutions"
-            if op_type(node) in WEIGHTED
-            else f"{name} in a branch"
-        )
+        place = "between the convolutions" if op_type(node) in WEIGHTED else "in a branch"
+        return f"{name} {place}"
     if op_type(obstacle) == "Pad":
         return f"padding that is not zeros ({attribute(obstacle, 'mode', 'constant')} mode)"
     if op_type(obstacle) == "AveragePool" and not attribute(obstacle, "ceil_mode"):
-        return "the average leaves padding out of its count, so it differs on the border"
+        return "AveragePool has count_include_pad=0, so no convolution equals it on the border"
     return None

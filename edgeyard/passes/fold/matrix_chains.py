@@ -1,4 +1,4 @@
-"""Moving the brackets in a chain of matrix products to where they cost least."""
+"""Reordering a chain of matrix products to minimise its cost."""
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +17,7 @@ from edgeyard.passes.core.nodes import (
 
 
 def _product_behind(value: ir.Value) -> tuple[ir.Node | None, float]:
-    """The MatMul that gives `value`, and the scalar that its result was multiplied by."""
+    """The MatMul that produces `value`, and any scalar that its output is multiplied by."""
     scaling = private_producer(value, "Mul", "Div")
     x, scalar = (scaling and split_constant(scaling)) or (value, np.ones(1))
     divides = x is not value and op_type(scaling) == "Div"
@@ -30,6 +30,7 @@ def _product_behind(value: ir.Value) -> tuple[ir.Node | None, float]:
 
 @node_pass("reorder matrix products", {"MatMul"})
 def matrix_chains(edit: Editor, node: ir.Node) -> None:
+    """(A·B)·C = A·(B·C). Use whichever costs less."""
     tried = False
     for side in (0, 1):
         inner, scalar = _product_behind(operand(node, side))
@@ -47,4 +48,4 @@ def matrix_chains(edit: Editor, node: ir.Node) -> None:
             return
         tried = True
     if tried:
-        raise Refusal("the products are in their cheaper order already")
+        raise Refusal("the matrix products are already in the cheaper order")

@@ -1,4 +1,4 @@
-"""Merging convolutions that read one tensor in the same way, so that it is read once."""
+"""Merging convolutions that have the same input and geometry, so that the input is read once."""
 
 import numpy as np
 import onnx_ir as ir
@@ -29,11 +29,12 @@ def _geometry(node: ir.Node) -> object:
 
 @node_pass("merge sibling convolutions", {"Conv"})
 def sibling_convs(edit: Editor, node: ir.Node) -> None:
+    """conv(x, W₁), conv(x, W₂) = split(conv(x, concat(W₁, W₂)))."""
     x, geometry, siblings = operand(node, 0), _geometry(node), []
     for other in x.consumers() if geometry else ():
         if other.graph is node.graph and _geometry(other) == geometry:
             if edit.position(other.outputs[0]) < edit.position(node.outputs[0]):
-                return  # the first of them has tried
+                return  # the merge was tried at the first sibling
             siblings.append(other)
     if len(siblings) < 2:
         return
@@ -45,4 +46,4 @@ def sibling_convs(edit: Editor, node: ir.Node) -> None:
     merged = edit("Conv", x, np.concatenate(weights), np.concatenate(biases), **attributes(node))
     parts = edit.several(len(siblings), "Split", merged, [len(bias) for bias in biases], axis=1)
     if not edit.replace_if_cheaper({c.outputs[0]: y for c, y in zip(siblings, parts, strict=True)}):
-        raise Refusal("splitting the merged result would cost more than reading the input again")
+        raise Refusal("splitting the merged output would cost more than reading the input again")

@@ -1,4 +1,4 @@
-"""Removing nodes that do nothing, and writing roundabout ones in the form that runtimes expect."""
+"""Removing nodes that do nothing, and rewriting others in the form that runtimes expect."""
 
 import numpy as np
 import onnx_ir as ir
@@ -20,44 +20,44 @@ from edgeyard.passes.core.nodes import (
 from edgeyard.runtimes.operators import RESHAPES
 
 
-def _unchanged(edit: Editor, node: ir.Node) -> ir.Value | None:
+def _input_of_no_op(edit: Editor, node: ir.Node) -> ir.Value | None:
     x, y = operand(node, 0), node.outputs[0]
     if any(extra.uses() or extra.is_graph_output() for extra in node.outputs[1:]):
         return None
     same_shape = static_dims(x) is not None and static_dims(x) == static_dims(y)
     match op_type(node):
         case "Identity":
-            idle = not y.is_graph_output() or (x.producer() and not x.is_graph_output())
+            no_op = not y.is_graph_output() or (x.producer() and not x.is_graph_output())
         case "Dropout":
             training = optional(node, 2)
-            idle = training is None or np.array_equal(constant(training), False)  # type: ignore[arg-type]
+            no_op = training is None or np.array_equal(constant(training), False)  # type: ignore[arg-type]
         case "Cast":
-            idle = x.dtype == y.dtype
+            no_op = x.dtype == y.dtype
         case "Transpose":
-            idle = list(attribute(node, "perm", [1, 0])) == list(range(len(dims(x))))
+            no_op = list(attribute(node, "perm", [1, 0])) == list(range(len(dims(x))))
         case "Slice":
             steps = constant(optional(node, 4)) if optional(node, 4) else np.ones(1)
-            idle = same_shape and steps is not None and bool((steps > 0).all())
+            no_op = same_shape and steps is not None and bool((steps > 0).all())
         case "Pad":
             pads = constant(operand(node, 1))
-            idle = pads is not None and not pads.any()
+            no_op = pads is not None and not pads.any()
         case "Resize":
-            idle = same_shape and optional(node, 3) is not None and optional(node, 1) is None
+            no_op = same_shape and optional(node, 3) is not None and optional(node, 1) is None
         case "Concat":
-            idle = len(node.inputs) == 1
+            no_op = len(node.inputs) == 1
         case "AveragePool":
-            idle = same_shape and set(attribute(node, "kernel_shape")) == {1}
+            no_op = same_shape and set(attribute(node, "kernel_shape")) == {1}
         case other:
-            idle = same_shape and other in (*RESHAPES, "Expand")
-    return x if idle else None
+            no_op = same_shape and other in (*RESHAPES, "Expand")
+    return x if no_op else None
 
 
-def _one_reshape(edit: Editor, node: ir.Node) -> ir.Value | None:
+def _merge_reshapes(edit: Editor, node: ir.Node) -> ir.Value | None:
     earlier, shape = private_producer(operand(node, 0), *RESHAPES), static_dims(node.outputs[0])
     return edit("Reshape", operand(earlier, 0), shape) if earlier and shape and all(shape) else None
 
 
-def _one_transpose(edit: Editor, node: ir.Node) -> ir.Value | None:
+def _merge_transposes(edit: Editor, node: ir.Node) -> ir.Value | None:
     outer = attribute(node, "perm")
     earlier = operand(node, 0).producer()
     if not outer or earlier is None:
@@ -68,12 +68,9 @@ def _one_transpose(edit: Editor, node: ir.Node) -> ir.Value | None:
     if op_type(earlier) != "GatherND" or attribute(earlier, "batch_dims"):
         return None
     first, indices = operand(earlier, 0).producer(), constant(operand(earlier, 1))
-    if (
-        first is None
-        or op_type(first) != "Transpose"
-        or indices is None
-        or indices.shape[1:] != (1,)
-    ):
+    if first is None or op_type(first) != "Transpose":
+        return None
+    if indices is None or indices.shape[1:] != (1,):
         return None
     inner = attribute(first, "perm", [])
     if len(inner) != len(outer) or [inner[axis] for axis in outer] != sorted(outer):
@@ -89,14 +86,11 @@ def _global_pool(edit: Editor, node: ir.Node) -> ir.Value | None:
     return None
 
 
-def _plain_resize(edit: Editor, node: ir.Node) -> ir.Value | None:
+def _simplify_resize(edit: Editor, node: ir.Node) -> ir.Value | None:
     before, after = static_dims(operand(node, 0)), static_dims(node.outputs[0])
     settings = attributes(node)
-    if (
-        not before
-        or not after
-        or attribute(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
-    ):
+    stretches = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not (before and after and stretches):
         return None
     if "axes" in settings and optional(node, 1) is None:
         axes, scales = list(settings.pop("axes").value), constant(optional(node, 2))
@@ -113,19 +107,20 @@ def _plain_resize(edit: Editor, node: ir.Node) -> ir.Value | None:
     return None
 
 
-_FORMS = {
-    **dict.fromkeys(RESHAPES, _one_reshape),
+_SIMPLIFIERS = {
+    **dict.fromkeys(RESHAPES, _merge_reshapes),
     "ReduceMean": _global_pool,
-    "Resize": _plain_resize,
-    "Transpose": _one_transpose,
+    "Resize": _simplify_resize,
+    "Transpose": _merge_transposes,
 }
-_MAY_BE_IDLE = ("AveragePool", "Cast", "Concat", "Dropout", "Expand", "Identity", "Pad", "Slice")
+_MAY_BE_NO_OPS = ("AveragePool", "Cast", "Concat", "Dropout", "Expand", "Identity", "Pad", "Slice")
 
 
-@node_pass("plain forms", {*_FORMS, *_MAY_BE_IDLE})
+@node_pass("remove no-ops and simplify", {*_SIMPLIFIERS, *_MAY_BE_NO_OPS})
 def simplify(edit: Editor, node: ir.Node) -> None:
-    plain = _unchanged(edit, node)
-    if plain is None and op_type(node) in _FORMS:
-        plain = _FORMS[op_type(node)](edit, node)
-    if plain is not None:
-        edit.replace({node.outputs[0]: plain})
+    """Remove a no-op, merge reshapes or transposes, or normalise a spatial mean or a Resize."""
+    simpler = _input_of_no_op(edit, node)
+    if simpler is None and op_type(node) in _SIMPLIFIERS:
+        simpler = _SIMPLIFIERS[op_type(node)](edit, node)
+    if simpler is not None:
+        edit.replace({node.outputs[0]: simpler})

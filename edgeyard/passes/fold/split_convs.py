@@ -1,4 +1,4 @@
-"""Splitting a convolution over a concatenation into a sum of convolutions, where that pays."""
+"""Splitting a convolution of a concatenation into a sum of convolutions, if that costs less."""
 
 import numpy as np
 import onnx_ir as ir
@@ -21,8 +21,12 @@ from edgeyard.passes.core.resizes import Upsampling
 from edgeyard.passes.fold import upsampled_convs
 
 
-@node_pass("split over concatenations", {"Conv"})
+@node_pass("split Conv over Concat", {"Conv"})
 def split_convs(edit: Editor, node: ir.Node) -> None:
+    """conv(concat(a, b), W) = conv(a, W₁) + conv(b, W₂), with W split along its input channels.
+
+    This avoids the copy, and an upsampled input can then be convolved at its lower resolution.
+    """
     concat = operand(node, 0).producer()
     if concat is None or op_type(concat) != "Concat" or attribute(node, "group", 1) != 1:
         return
@@ -31,7 +35,7 @@ def split_convs(edit: Editor, node: ir.Node) -> None:
         return
     if len(parts) < 2 or not all(len(dims(part)) == rank and dims(part)[1] for part in parts):
         return
-    shrinkable = [index for index, part in enumerate(parts) if _enlargement(node, part)]
+    shrinkable = [index for index, part in enumerate(parts) if _upsampling(node, part)]
     others = [index for index in range(len(parts)) if index not in shrinkable]
     plans = [[[index] for index in range(len(parts))]]
     if shrinkable and len(others) > 1:
@@ -39,11 +43,11 @@ def split_convs(edit: Editor, node: ir.Node) -> None:
     for plan in plans:
         if edit.replace_if_cheaper({node.outputs[0]: _draft(edit, node, parts, plan)}):
             return
-    raise Refusal("adding the parts' results would cost more than the concatenation")
+    raise Refusal("adding up one Conv for each input would cost more than the Concat")
 
 
-def _enlargement(conv: ir.Node, part: ir.Value) -> Upsampling | None:
-    up = Upsampling.behind(part)
+def _upsampling(conv: ir.Node, part: ir.Value) -> Upsampling | None:
+    up = Upsampling.producing(part)
     return up if up and (is_pointwise_conv(conv) or upsampled_convs.applies(conv, up)) else None
 
 
@@ -56,7 +60,7 @@ def _draft(edit: Editor, conv: ir.Node, parts: list[ir.Value], plan: list[list[i
         x = parts[group[0]]
         if len(group) > 1:
             x = edit("Concat", *(parts[index] for index in group), axis=1)
-        up = _enlargement(conv, x)
+        up = _upsampling(conv, x)
         if up is None:
             y = edit("Conv", x, weight, bias, **attributes(conv))
         elif is_pointwise_conv(conv):

@@ -16,8 +16,11 @@ from edgeyard.passes.core.nodes import (
 from edgeyard.passes.fold import affine_nodes
 
 
-@node_pass("fold into ConvTranspose", {"Add", "BatchNormalization", "Div", "Mul", "Neg", "Sub"})
+@node_pass(
+    "fold BatchNorm into ConvTranspose", {"Add", "BatchNormalization", "Div", "Mul", "Neg", "Sub"}
+)
 def transposed_convs(edit: Editor, node: ir.Node) -> None:
+    """s·(convT(x, W) + b) + t = convT(x, s·W) + (s·b + t), for each output channel."""
     varying = affine_nodes.varying_inputs(node)
     conv = private_producer(varying[0], "ConvTranspose") if len(varying) == 1 else None
     if conv is None or affine_nodes.varying_inputs(conv) != [conv.inputs[0]]:

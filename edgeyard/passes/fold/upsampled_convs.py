@@ -1,4 +1,4 @@
-"""Computing a 3×3 convolution over repeated pixels from the small map, at 4/9 of the work."""
+"""Computing a 3×3 convolution of a nearest-upsampled tensor at the lower resolution."""
 
 import itertools
 
@@ -20,13 +20,16 @@ from edgeyard.passes.core.resizes import Upsampling
 
 
 def applies(conv: ir.Node, up: Upsampling) -> bool:
+    """Whether this is a dense 3×3 with stride 1 and padding 1, after an integer upsampling."""
     plain = kernel_size(conv) == (3, 3) and attribute(conv, "group", 1) == 1
     return plain and bool(up.repeats) and window(conv, (3, 3)) == ([1, 1], [1, 1], [1, 1, 1, 1])
 
 
 def draft(edit: Editor, up: Upsampling, weight: np.ndarray, bias: np.ndarray | None) -> ir.Value:
-    """Any 3×3 window covers at most 2×2 small pixels. Outputs that cover the same four are the
-    channels of one 2×2 convolution, and form blocks that start one pixel before the map does.
+    """Draft the 2×2 convolution, DepthToSpace and Slice that equal the 3×3 after `up`.
+
+    A 3×3 window covers at most 2×2 source pixels. The outputs that cover the same four become
+    channels of one 2×2 convolution. Their blocks start one pixel early, which the Slice removes.
     """
     factor = up.repeats or 0
     phases = np.zeros((factor, factor, *weight.shape[:2], 2, 2))
@@ -40,12 +43,13 @@ def draft(edit: Editor, up: Upsampling, weight: np.ndarray, bias: np.ndarray | N
     return edit("Slice", shifted, [1, 1], [size + 1 for size in up.after], [2, 3])
 
 
-@node_pass("convolve before enlarging", {"Conv"})
+@node_pass("move Conv before upsampling", {"Conv"})
 def upsampled_convs(edit: Editor, node: ir.Node) -> None:
-    up = Upsampling.behind(operand(node, 0))
+    """conv3×3(upsample(x), W) = crop(depth_to_space(conv2×2(x, W'))), at 4/9 of the MACs."""
+    up = Upsampling.producing(operand(node, 0))
     if up is None or not applies(node, up) or not has_constant_weights(node):
         return
     weight = np.asarray(constant(operand(node, 1)))
     small = draft(edit, up, weight, constant(optional(node, 2)))
     if not edit.replace_if_cheaper({node.outputs[0]: small}):
-        raise Refusal("rearranging the pixels would cost more than the smaller convolution saves")
+        raise Refusal("the DepthToSpace would cost more than the smaller convolution saves")

@@ -1,4 +1,4 @@
-"""Putting the camera's uint8 frame in front of a graph that takes a normalised image."""
+"""Adding preprocessing to a graph, so that it takes the camera's uint8 frame."""
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +9,10 @@ from edgeyard.passes.core.manager import Changes, Pass
 
 
 def camera_inputs(task: TaskSpec) -> Pass:
-    """The folds then take the scale and the channel order into the first convolution."""
+    """Prepend (frame / 255 - mean) / std, with the changes of layout and channel order.
+
+    Later passes fold the scale and the channel order into the first convolution.
+    """
     frame = task.frame
 
     def run(model: ir.Model) -> Changes:
@@ -34,4 +37,4 @@ def camera_inputs(task: TaskSpec) -> Pass:
         edit.finish()
         return Changes(edit.rewrites)
 
-    return Pass("take camera frames", run)
+    return Pass("add uint8 preprocessing", run)

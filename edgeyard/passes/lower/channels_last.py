@@ -1,4 +1,4 @@
-"""Forms for runtimes whose INT8 kernels keep channels last, which spare them reordering a map."""
+"""Rewrites that save layout conversions in runtimes whose INT8 kernels use NHWC."""
 
 import numpy as np
 import onnx_ir as ir
@@ -11,28 +11,31 @@ from edgeyard.passes.core.nodes import attribute, op_type, operand, private_prod
 _TO_FIRST = [0, 3, 1, 2]
 
 
-@node_pass("shift frames before reordering", {"Add"})
-def shift_before_reordering(edit: Editor, node: ir.Node) -> None:
-    """A frame comes with its channels last. With nothing after it, the Transpose costs nothing."""
+@node_pass("move Add before Transpose", {"Add"})
+def shift_before_transpose(edit: Editor, node: ir.Node) -> None:
+    """transpose(x) + c = transpose(x + c'), for an NHWC frame.
+
+    The Transpose then feeds the first layer directly, and the runtime can remove it.
+    """
     x, shift = nodes.split_constant(node) or (None, None)
     reorder = x and private_producer(x, "Transpose")
     if not reorder or shift is None or list(attribute(reorder, "perm", [])) != _TO_FIRST:
         return
     shape = static_dims(frame := operand(reorder, 0))
     if shape and shift.shape[-3:] == (shape[3], 1, 1) and shift.size == shape[3]:
-        # Along whole rows, since three channels would leave most of a vector unused.
+        # Add along whole rows, since three channels would leave most SIMD lanes unused.
         rows = edit("Reshape", frame, [-1, shape[2] * shape[3]])
         shifted = edit("Reshape", edit("Add", rows, np.tile(shift.ravel(), shape[2])), list(shape))
         edit.replace({node.outputs[0]: edit("Transpose", shifted, perm=_TO_FIRST)})
 
 
-@node_pass("mix channels last", {"Reshape"})
-def mix_channels_last(edit: Editor, node: ir.Node) -> None:
-    """A flattened map times matrices from the left, as 1×1 convolutions by them."""
+@node_pass("turn MatMul into 1×1 Conv", {"Reshape"})
+def matmul_to_conv(edit: Editor, node: ir.Node) -> None:
+    """reshape(M · flatten(x)) = conv1×1(x, M), where `flatten` merges the height and width."""
     x, shape, matrices = operand(node, 0), static_dims(node.outputs[0]), list[ir.Value]()
-    while (product := private_producer(x, "MatMul")) and len(
-        static_dims(operand(product, 0)) or ()
-    ) > 1:
+    while product := private_producer(x, "MatMul"):
+        if len(static_dims(operand(product, 0)) or ()) < 2:
+            break
         matrices.insert(0, operand(product, 0))
         x = operand(product, 1)
     flatten = x.producer()

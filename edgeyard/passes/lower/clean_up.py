@@ -1,4 +1,4 @@
-"""onnxsim, as a last sweep for what the folds leave."""
+"""A final clean-up with onnxsim."""
 
 import onnx_ir as ir
 import onnx_ir.passes.common as common
@@ -9,26 +9,28 @@ from edgeyard.passes.core.nodes import is_float
 from edgeyard.passes.core.support import lacking
 from edgeyard.runtimes.target import Target
 
-_LARGEST_SHOWN = 64
+_LARGEST_COPIED = 64
 
 
 def clean_up(target: Target) -> Pass:
+    """Run onnxsim. Keep its result only if that has fewer nodes, all supported by the target."""
+
     def run(model: ir.Model) -> Changes:
-        # The weights are shown as inputs: copying them in and out is most of onnxsim's time.
-        shown = model.clone()
+        # The weights become inputs, since copying them in and out is most of onnxsim's time.
+        stripped = model.clone()
         weights = {
             name: value
             for name, value in model.graph.initializers.items()
-            if is_float(value) and value.const_value and value.const_value.size > _LARGEST_SHOWN
+            if is_float(value) and value.const_value and value.const_value.size > _LARGEST_COPIED
         }
         for name in weights:
-            value = shown.graph.initializers.pop(name)
+            value = stripped.graph.initializers.pop(name)
             value.const_value = None
-            shown.graph.inputs.append(value)
-        proto, _ = onnxsim.simplify(ir.serde.serialize_model(shown), skip_fuse_bn=True)
+            stripped.graph.inputs.append(value)
+        proto, _ = onnxsim.simplify(ir.serde.serialize_model(stripped), skip_fuse_bn=True)
         graph = ir.serde.deserialize_model(proto).graph
         removed = len(model.graph) - len(graph)
-        # It also fuses, which can undo a lowering.
+        # onnxsim also fuses nodes, which can undo a lowering.
         if removed <= 0 or any(lacking(node, target) for node in graph.all_nodes()):
             return Changes(0)
         for value in list(graph.inputs):
@@ -40,4 +42,4 @@ def clean_up(target: Target) -> Pass:
         ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.NameFixPass())(model)
         return Changes(removed)
 
-    return Pass("onnxsim", run)
+    return Pass("clean up with onnxsim", run)

@@ -1,4 +1,4 @@
-"""Convolutions over one or three axes, written as convolutions over two."""
+"""Lowering 1-D and 3-D convolutions to 2-D ones."""
 
 from typing import Any
 
@@ -20,6 +20,7 @@ from edgeyard.passes.core.support import lowering
 
 @lowering("lower convolutions to 2-D", {"Conv", "ConvTranspose"})
 def lower_conv_rank(edit: Editor, node: ir.Node) -> None:
+    """A 1-D convolution gets a height of 1. A 3-D one becomes Σₜ conv2d(x[depth + t], W[t])."""
     x, weight = operand(node, 0), constant(operand(node, 1))
     before, after = static_dims(x), static_dims(node.outputs[0])
     geometry = None if weight is None else window(node, weight.shape[2:])
@@ -64,7 +65,7 @@ def lower_conv_rank(edit: Editor, node: ir.Node) -> None:
 def _slices_read(
     op_type: str, batch: int, before: int, after: int, stride: int, offset: int
 ) -> np.ndarray:
-    """For each output slice, the input slice under one tap, or else the last, which is zeros."""
+    """The input slice that one tap reads for each output slice. Padding is the last, zero slice."""
     places = np.arange(after)
     source = places * stride + offset if op_type == "Conv" else (places - offset) / stride
     inside = (source >= 0) & (source < before) & (source % 1 == 0)

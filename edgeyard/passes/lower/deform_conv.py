@@ -1,4 +1,4 @@
-"""DeformConv, as sampling at every tap and then a 1×1 convolution over the samples."""
+"""Lowering DeformConv to bilinear sampling and a 1×1 convolution."""
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +12,10 @@ from edgeyard.runtimes.target import Target
 
 
 def lower_deform_conv(target: Target) -> Pass:
+    """y[p] = Σₜ W[t] · mask[p, t] · sample(x, p + t + offset[p, t]) + b.
+
+    The sampling uses GridSample if the target has it, and gathers otherwise.
+    """
     sampler = _by_grid_sample if has_operator(target, "GridSample") else _by_gathers
 
     @lowering("lower DeformConv", {"DeformConv"})
@@ -26,30 +30,21 @@ def lower_deform_conv(target: Target) -> Pass:
         x = edit("Reshape", x, [images, -1, *shape[2:]])
         pairs = edit("Reshape", offsets, [images * taps, 2, *size])
         down, across = edit.several(2, "Split", pairs, [1, 1], axis=1)
-        sampled = sampler(edit, x, (down, across), plain_positions(node, kernel[2:], size))
+        sampled = sampler(edit, x, (down, across), tap_positions(node, kernel[2:], size))
         if mask := optional(node, 4):
-            sampled = edit(
-                "Mul",
-                sampled,
-                edit("Reshape", mask, [images, 1, *(static_dims(sampled) or ())[2:]]),
-            )
+            mask = edit("Reshape", mask, [images, 1, *(static_dims(sampled) or ())[2:]])
+            sampled = edit("Mul", sampled, mask)
         columns = edit("Reshape", sampled, [batch, channels * taps, *size])
         flat = edit("Reshape", weight, [kernel[0], -1, 1, 1])
-        y = edit(
-            "Conv",
-            columns,
-            flat,
-            optional(node, 3),
-            kernel_shape=[1, 1],
-            group=attribute(node, "group", 1),
-        )
+        groups = attribute(node, "group", 1)
+        y = edit("Conv", columns, flat, optional(node, 3), kernel_shape=[1, 1], group=groups)
         edit.replace({node.outputs[0]: y})
 
     return rule(target)
 
 
-def plain_positions(node: ir.Node, kernel: tuple[int, ...], size: tuple[int, ...]) -> np.ndarray:
-    """The row and the column that each tap would read with no offset: (2, taps · H, W)."""
+def tap_positions(node: ir.Node, kernel: tuple[int, ...], size: tuple[int, ...]) -> np.ndarray:
+    """The row and the column that each tap reads at zero offset: (2, taps · H, W)."""
     strides, dilations, pads = (
         np.reshape(part[:2], (2, 1, 1, 1, 1)) for part in window(node, kernel) or ()
     )

@@ -1,4 +1,4 @@
-"""Einsum, as transposes, sums and matrix products."""
+"""Lowering Einsum to transposes, sums and matrix products."""
 
 import math
 from typing import NamedTuple
@@ -15,12 +15,15 @@ _ELLIPSIS = "01234567"
 
 
 class Term(NamedTuple):
+    """An operand of an Einsum, with one label for each axis."""
+
     value: ir.Value
     labels: str
 
 
 @lowering("lower Einsum", {"Einsum"})
 def lower_einsum(edit: Editor, node: ir.Node) -> None:
+    """Contract the operands from left to right, each pair as one batched MatMul."""
     written, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
     terms = [
         Term(
@@ -37,9 +40,9 @@ def lower_einsum(edit: Editor, node: ir.Node) -> None:
     for value, labels in terms:
         shape = static_dims(value)
         if shape is None or len(set(labels)) < len(labels):
-            return  # a diagonal
+            return  # diagonals are not supported
         if any(sizes.setdefault(a, size) != size for a, size in zip(labels, shape, strict=True)):
-            return  # a broadcast
+            return  # nor is broadcasting
     total, *rest = terms
     while rest:
         other = rest.pop(0)

@@ -1,4 +1,4 @@
-"""Activations and other element-wise operators, written out in simpler ones."""
+"""Decomposing activations and other element-wise operators into simpler ones."""
 
 import math
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def _gelu(edit: Editor, node: ir.Node, x: ir.Value) -> ir.Value:
     return edit("Mul", x, edit("Mul", edit("Add", curve, 1.0), 0.5))
 
 
-_WRITTEN_OUT: dict[str, Callable[[Editor, ir.Node, ir.Value], ir.Value]] = {
+_DECOMPOSITIONS: dict[str, Callable[[Editor, ir.Node, ir.Value], ir.Value]] = {
     "Abs": lambda edit, node, x: edit("Max", x, edit("Mul", x, -1.0)),
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
@@ -46,10 +46,11 @@ _LOGIC: dict[str, Callable[[Editor, ir.Value, ir.Value], ir.Value]] = {
 }
 
 
-@lowering("write out element-wise operators", {*_WRITTEN_OUT, *_LOGIC})
+@lowering("decompose element-wise operators", {*_DECOMPOSITIONS, *_LOGIC})
 def lower_elementwise(edit: Editor, node: ir.Node) -> None:
+    """Replace the operator with its definition, such as Mish(x) = x·tanh(softplus(x))."""
     x = operand(node, 0)
     if op_type(node) in _LOGIC:
         edit.replace({node.outputs[0]: _LOGIC[op_type(node)](edit, x, operand(node, 1))})
     elif is_float(x):
-        edit.replace({node.outputs[0]: _WRITTEN_OUT[op_type(node)](edit, node, x)})
+        edit.replace({node.outputs[0]: _DECOMPOSITIONS[op_type(node)](edit, node, x)})

@@ -1,4 +1,4 @@
-"""Reading a graph that is already in FP16 as FP32, in which the passes work."""
+"""Converting an FP16 source graph to FP32, which the passes work in."""
 
 import onnx_ir as ir
 
@@ -7,7 +7,7 @@ from edgeyard.runtimes.emulator import FLOAT, HALF, cast_node, retype, retype_at
 
 
 def computes_in_fp16(graph: ir.Graph) -> bool:
-    """Whether any activation is FP16. Weights that are only stored so lose nothing at run time."""
+    """Whether any activation is FP16. FP16 weights that are cast to FP32 do not count."""
     return any(value.dtype == HALF for value in graph.inputs) or any(
         attribute(node, "to") == HALF
         if op_type(node) == "Cast"
@@ -17,7 +17,7 @@ def computes_in_fp16(graph: ir.Graph) -> bool:
 
 
 def widen_to_fp32(top: ir.Graph, keep_io_types: bool) -> None:
-    """Make every FP16 tensor FP32, but with `keep_io_types` not the graph's inputs and outputs."""
+    """Make every FP16 tensor FP32. With `keep_io_types`, the inputs and outputs stay FP16."""
     kept = {x for x in (*top.inputs, *top.outputs) if keep_io_types and x.dtype == HALF}
     for graph in (top, *top.subgraphs()):
         for node in graph:

@@ -1,4 +1,4 @@
-"""GridSample, as gathers."""
+"""Lowering GridSample to gathers."""
 
 import onnx_ir as ir
 
@@ -10,6 +10,7 @@ from edgeyard.passes.lower.sampling import Coordinate, sample
 
 @lowering("lower GridSample", {"GridSample"})
 def lower_grid_sample(edit: Editor, node: ir.Node) -> None:
+    """Convert the grid from [-1, 1] to pixels, then gather and blend the neighbouring pixels."""
     x, shape, result = operand(node, 0), static_dims(operand(node, 0)), static_dims(node.outputs[0])
     mode, padding = attribute(node, "mode", "linear"), attribute(node, "padding_mode", "zeros")
     if not shape or not result or len(shape) != 4 or "cubic" in mode or padding == "reflection":

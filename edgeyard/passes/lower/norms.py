@@ -1,4 +1,4 @@
-"""Norms and their reductions, written out in means and sums."""
+"""Decomposing normalisations and norm reductions into means and sums."""
 
 import onnx_ir as ir
 
@@ -8,7 +8,7 @@ from edgeyard.passes.core.support import lowering
 
 
 @lowering(
-    "write out norms",
+    "decompose norms",
     {
         "LayerNormalization",
         "LogSoftmax",
@@ -19,6 +19,11 @@ from edgeyard.passes.core.support import lowering
     },
 )
 def lower_norms(edit: Editor, node: ir.Node) -> None:
+    """Replace the operator with its definition.
+
+    LayerNormalization(x) = scale·(x - mean) / √(variance + ε) + bias
+    LogSoftmax(x) = z - log Σ exp(z), where z = x - max(x)
+    """
     x = operand(node, 0)
     if not dims(x) or any(extra.uses() for extra in node.outputs[1:]):
         return

@@ -1,12 +1,14 @@
-"""Rewriting nodes for an older opset.
+"""Converting a graph to an older opset.
 
-The MyriadX compiler reads a newer opset as 13 and can give a wrong blob, and neither PyTorch nor
-ONNX's converter goes down reliably. So each node is checked against the older operator's schema.
+Some compilers silently misread a newer opset, and neither PyTorch nor ONNX's converter converts
+downwards reliably. So each node is checked against the older operator's schema.
 """
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
+from edgeyard.passes.core.building import add_constant
 from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import attribute, constant, dims, op_type, optional
 from edgeyard.passes.core.support import require_supported
@@ -15,7 +17,7 @@ from edgeyard.runtimes.target import Target
 # Attributes that concern only FP8 types or training.
 _IRRELEVANT = ("saturate", "round_mode")
 _OLD_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
-# Attributes' values, with the opset that brought each.
+# Attribute values, each with the opset that introduced it.
 _NEWER_VALUES = (
     ("mode", "wrap", 19),
     ("coordinate_transformation_mode", "half_pixel_symmetric", 19),
@@ -25,6 +27,8 @@ _NEWER_VALUES = (
 
 
 def lower_opset(target: Target) -> Pass:
+    """Convert to the target's opset, then fail if any node is still unsupported."""
+
     def run(model: ir.Model) -> Changes:
         graph, opset = model.graph, model.graph.opset_imports[""]
         older = min(opset, target.opset)
@@ -61,9 +65,7 @@ def _adapt(graph: ir.Graph, node: ir.Node, opset: int, older: int) -> None:
         sizes = [dims(part)[attribute(node, "axis", 0)] for part in node.outputs if dims(part)]
         if len(sizes) == len(node.outputs) and all(sizes):
             del node.attributes["num_outputs"]
-            tensor = ir.tensor(sizes, ir.DataType.INT64)
-            split = ir.val(f"{node.name}.sizes", tensor.dtype, [len(sizes)], const_value=tensor)
-            graph.register_initializer(split)
+            split = add_constant(graph, f"{node.name}.sizes", np.array(sizes, np.int64))
             node.resize_inputs(2)
             node.replace_input_with(1, split)
     elif op_type(node) == "Reshape" and (shape := constant(optional(node, 1))) is not None:
@@ -77,13 +79,12 @@ def _adapt(graph: ir.Graph, node: ir.Node, opset: int, older: int) -> None:
 
 
 def _fit_schema(node: ir.Node, opset: int, older: int) -> str | None:
-    """Drop the attributes that the older operator lacks and that are at their defaults."""
+    """Drop default attributes that the older operator lacks. Return what cannot be converted."""
     new, old = (onnx.defs.get_schema(node.op_type, version) for version in (opset, older))
     for name in node.attributes.keys() - old.attributes.keys():
         default = new.attributes[name].default_value
-        is_default = default.type and ir.serde.deserialize_attribute(default).value == attribute(
-            node, name
-        )
+        given = attribute(node, name)
+        is_default = default.type and ir.serde.deserialize_attribute(default).value == given
         if not is_default and name not in _IRRELEVANT:
             return f"the attribute {name}"
         del node.attributes[name]

@@ -1,4 +1,4 @@
-"""Fitting the Q/DQ nodes of an already quantised graph to a target, or removing them."""
+"""Adapting the Q/DQ nodes of an already quantised graph to a target, or removing them."""
 
 from dataclasses import dataclass
 
@@ -28,19 +28,12 @@ from edgeyard.runtimes.target import Int8Rules
 
 
 def lower_qdq(model: ir.Model, rules: Int8Rules | None) -> None:
-    """Keep the Q/DQ that `rules` can run in INT8. With None, no activation is rounded any more."""
+    """Keep the Q/DQ nodes that `rules` can run in INT8. With None, remove them all."""
     manager = PassManager(model)
-    for step in (
-        fold_constants,
-        _drop_dynamic,
-        _quantise_constants,
-        fold_constants,
-        _gather_floats,
-    ):
-        manager.apply(step)
+    manager.apply(fold_constants, _drop_dynamic, _quantise_constants)
+    manager.apply(fold_constants, _gather_floats)
     rules = rules if has_int8_activations(model.graph) else None
-    for step in (_activations(rules), _weights(rules), fold_constants, _shifts_into_biases):
-        manager.apply(step)
+    manager.apply(_activations(rules), _weights(rules), fold_constants, _shifts_into_biases)
 
 
 def has_int8_activations(graph: ir.Graph) -> bool:
@@ -50,7 +43,7 @@ def has_int8_activations(graph: ir.Graph) -> bool:
 
 
 @dataclass(frozen=True)
-class _Params:
+class _QdqParams:
     """A Q or DQ node's scale and zero point, shaped to broadcast against its input."""
 
     scale: np.ndarray
@@ -58,7 +51,7 @@ class _Params:
     dtype: ir.DataType
 
     @classmethod
-    def of(cls, node: ir.Node) -> "_Params | None":
+    def of(cls, node: ir.Node) -> "_QdqParams | None":
         x = operand(node, 0)
         dtype = (x if op_type(node) == DQ else node.outputs[0]).dtype
         if not has_constant_weights(node) or dtype is None:
@@ -85,19 +78,19 @@ class _Params:
         return float(self.dtype.min), float(self.dtype.max)
 
 
-def _pair(node: ir.Node) -> tuple[ir.Value, _Params] | None:
-    """The activation that this DQ restores, if its Q has the same scale and zero point."""
+def _pair(node: ir.Node) -> tuple[ir.Value, _QdqParams] | None:
+    """The activation that this DQ restores and its parameters, if its Q has the same ones."""
     quantise = operand(node, 0).producer()
     if quantise is None or op_type(quantise) != Q or is_constant(operand(quantise, 0)):
         return None
-    down, up = _Params.of(quantise), _Params.of(node)
+    down, up = _QdqParams.of(quantise), _QdqParams.of(node)
     same = down and up and all(map(np.array_equal, (down.scale, down.zero), (up.scale, up.zero)))
     return (operand(quantise, 0), up) if same and up else None
 
 
 @node_pass("drop dynamic quantisation", {DYNAMIC_Q})
 def _drop_dynamic(edit: Editor, node: ir.Node) -> None:
-    """Only some CPU kernels can find a scale on each frame. A scale of 1 leaves the floats."""
+    """Remove dynamic quantisation, which few kernels support. Its scale becomes 1."""
     x, (whole, scale, zero) = operand(node, 0), node.outputs
     readers = {*whole.consumers(), *zero.consumers()}
     if any(op_type(dq) != DQ for dq in readers) or any(y.is_graph_output() for y in node.outputs):
@@ -108,8 +101,8 @@ def _drop_dynamic(edit: Editor, node: ir.Node) -> None:
 
 @node_pass("quantise constants", {Q})
 def _quantise_constants(edit: Editor, node: ir.Node) -> None:
-    """Quantisation-aware training leaves its weights in float, in front of a Q."""
-    array, params = constant(operand(node, 0)), _Params.of(node)
+    """Store as integers the float weights that quantisation-aware training leaves before a Q."""
+    array, params = constant(operand(node, 0)), _QdqParams.of(node)
     if array is not None and params and params.dtype.is_integer():
         whole = np.rint(array / params.scale.astype(np.float32)) + params.zero
         stored = whole.clip(*params.bounds).astype(params.dtype.numpy())
@@ -118,8 +111,8 @@ def _quantise_constants(edit: Editor, node: ir.Node) -> None:
 
 @node_pass("dequantise tables", {DQ})
 def _gather_floats(edit: Editor, node: ir.Node) -> None:
-    """An embedding is stored as bytes, and its rows are dequantised after the Gather."""
-    gather, params = operand(node, 0).producer(), _Params.of(node)
+    """DQ(gather(table)) = gather(DQ(table)), for an embedding that is stored as bytes."""
+    gather, params = operand(node, 0).producer(), _QdqParams.of(node)
     if gather is None or op_type(gather) != "Gather" or not params or params.scale.size > 1:
         return
     if (table := constant(operand(gather, 0))) is not None:
@@ -130,15 +123,14 @@ def _gather_floats(edit: Editor, node: ir.Node) -> None:
 
 def _activations(rules: Int8Rules | None) -> Pass:
     def rule(edit: Editor, node: ir.Node) -> None:
-        x, params = operand(node, 0), _Params.of(node)
+        x, params = operand(node, 0), _QdqParams.of(node)
         if is_constant(x) or node in done or not params:
             return
         if op_type(node) == Q:
             readers = node.outputs[0].consumers()
             paired = all(op_type(reader) == DQ and _pair(reader) for reader in readers)
-            if (
-                paired and not node.outputs[0].is_graph_output()
-            ) or params.dtype.is_floating_point():
+            paired = paired and not node.outputs[0].is_graph_output()
+            if paired or params.dtype.is_floating_point():
                 return
             whole = edit("Add", edit("Round", edit("Div", x, params.scale)), params.zero)
             y = edit("Cast", edit("Clip", whole, *params.bounds), to=params.dtype)
@@ -155,32 +147,32 @@ def _activations(rules: Int8Rules | None) -> Pass:
                 if params.scale.size == 1
                 else edit("Min", edit("Max", pair[0], low), high)
             )
-        twins = (
+        siblings = (
             [n for n in x.consumers() if op_type(n) == DQ and _pair(n)] if _pair(node) else [node]
         )
-        edit.replace({twin.outputs[0]: y for twin in twins})
+        edit.replace({sibling.outputs[0]: y for sibling in siblings})
         done.update(edit.inserted)
 
     done: set[ir.Node] = set()
     return node_pass("lower quantised activations", {Q, DQ})(rule)
 
 
-def _retyped(edit: Editor, x: ir.Value, params: _Params, rules: Int8Rules) -> ir.Value:
-    """The same 256 values in the target's type. Where its zero point must be 0, x is shifted."""
+def _retyped(edit: Editor, x: ir.Value, params: _QdqParams, rules: Int8Rules) -> ir.Value:
+    """Draft the same 256 levels in the target's type. If its zero point must be 0, shift `x`."""
     dtype = rules.signed[0]
     zero = params.zero - params.bounds[0] + np.iinfo(dtype).min
     shift = zero * params.scale if dtype == "int8" else 0
-    grid = (params.scale, np.array(0 if shift else zero, dtype))
-    y = edit(DQ, edit(Q, edit("Add", x, shift) if shift else x, *grid), *grid)
+    qparams = (params.scale, np.array(0 if shift else zero, dtype))
+    y = edit(DQ, edit(Q, edit("Add", x, shift) if shift else x, *qparams), *qparams)
     return edit("Sub", y, shift) if shift else y
 
 
-def _stored(value: ir.Value) -> tuple[np.ndarray, _Params] | None:
-    """The integers of a constant that a DQ restores, less their zero point."""
+def _stored(value: ir.Value) -> tuple[np.ndarray, _QdqParams] | None:
+    """The integers of a dequantised constant, minus their zero point, with its parameters."""
     node = value.producer()
     if node is None or op_type(node) != DQ or (whole := constant(operand(node, 0))) is None:
         return None
-    params = _Params.of(node)
+    params = _QdqParams.of(node)
     return (whole.astype(np.float64) - params.zero, params) if params else None
 
 
@@ -218,7 +210,7 @@ def _scalar_shift(node: ir.Node | None, wanted: str) -> float:
 
 @node_pass("fold zero points into biases", {"Conv", "Gemm", "MatMul"})
 def _shifts_into_biases(edit: Editor, node: ir.Node) -> None:
-    """W·(x - c) = W·x - c·ΣW, so a layer can read its DQ and feed its Q, as INT8 kernels need."""
+    """W·(x - c) = W·x - c·ΣW. The layer then touches its DQ and Q, as INT8 kernels require."""
     x, weight, y = operand(node, 0), operand(node, 1), node.outputs[0]
     stored, bias, settings = _stored(weight), optional(node, 2), attributes(node)
     if not stored or (bias and not is_constant(bias)):
@@ -235,10 +227,10 @@ def _shifts_into_biases(edit: Editor, node: ir.Node) -> None:
         geometry, restore = window(node, kernel_size(node)), x.producer()
         if not geometry or restore is None or op_type(restore) != DQ:
             return
-        if any(pads := geometry[2]):  # the shift moved zero, so the border is filled with it
-            half, grid = len(pads) // 2, restore.inputs[1:]
+        if any(pads := geometry[2]):  # zero padding becomes padding with the shift
+            half, qparams = len(pads) // 2, restore.inputs[1:]
             padded = edit("Pad", x, [0, 0, *pads[:half], 0, 0, *pads[half:]], before)
-            x = edit(DQ, edit(Q, padded, *grid), *grid)
+            x = edit(DQ, edit(Q, padded, *qparams), *qparams)
             settings = {name: a for name, a in settings.items() if name not in ("pads", "auto_pad")}
     outputs_first = op_type(node) == "Conv" or attribute(node, "transB")
     sums = floats.reshape(len(floats), -1).sum(1) if outputs_first else floats.sum(0)

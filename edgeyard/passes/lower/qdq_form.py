@@ -1,7 +1,7 @@
-"""Writing a quantised graph in one form: float operators between Q and DQ nodes.
+"""Converting a quantised graph to the QDQ format: float operators between Q and DQ nodes.
 
-onnxruntime's quantisers also write operators on integers (QOperator, and dynamic quantisation).
-Each is defined as its float operator between a DQ and a Q, and only that form suits every target.
+onnxruntime's quantisers also write integer operators (the QOperator format, and dynamic
+quantisation). Each is defined as its float operator between a DQ and a Q, which every target takes.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ import numpy as np
 import onnx_ir as ir
 import onnx_ir.passes.common as common
 
+from edgeyard.passes.core.building import add_constant
 from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import attribute, constant, dims, op_type, operand, optional
 from edgeyard.runtimes.operators import DATA_MOVEMENT, DQ, QDQ, Q
 
 DYNAMIC_Q = "DynamicQuantizeLinear"
-# Where each operator has its quantised inputs, and its result's scale. A scale and a zero point
-# follow each such input.
+# For each operator, the indices of its quantised inputs and of its output's scale. A scale and a
+# zero point follow each quantised input.
 _LAYOUTS: dict[str, tuple[tuple[int, ...], int]] = {
     **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), ((0, 3), 6)),
     **dict.fromkeys(("QLinearAveragePool", "QLinearGlobalAveragePool"), ((0,), 3)),
@@ -42,7 +43,7 @@ _QUANTISED = frozenset({Q, DQ, DYNAMIC_Q, *_LAYOUTS, *_INTEGER_PRODUCTS})
 
 
 def is_quantised(graph: ir.Graph) -> bool:
-    """Whether it has any operator that makes or reads quantised tensors."""
+    """Whether any operator produces or reads quantised tensors."""
     return any(node.op_type in _QUANTISED for node in graph)
 
 
@@ -69,7 +70,7 @@ qdq_form = Pass("write quantised operators as Q/DQ", _run)
 
 
 def remove_qdq_after_concat(graph: ir.Graph) -> None:
-    """Remove the Q/DQ after a last Concat. One scale for boxes and scores leaves no scores."""
+    """Remove Q/DQ after an output's Concat. A scale that fits the boxes would erase the scores."""
     for output in graph.outputs:
         node, rounding = output.producer(), []
         while node is not None and op_type(node) in {Q, DQ, *_MOVES}:
@@ -120,7 +121,7 @@ def _expand_integer_product(node: ir.Node) -> None:
 def _move_in_float(node: ir.Node) -> None:
     quantise = operand(node, 0).producer()
     assert quantise is not None
-    for index in (0, 2) if op_type(node) == "Pad" else (0,):  # a Pad's filling is quantised too
+    for index in (0, 2) if op_type(node) == "Pad" else (0,):  # a Pad's fill value is quantised too
         if (x := optional(node, index)) is not None:
             node.replace_input_with(index, _insert(node, DQ, x, *quantise.inputs[1:]))
     if op_type(node) in _MOVES:
@@ -144,18 +145,15 @@ def _insert(reader: ir.Node, op_type: str, *inputs: Any, **attributes: Any) -> i
     """Add a node before `reader`. The Editor cannot, since shapes are not yet known."""
     graph = reader.graph
     assert graph is not None
-    values = [_constant(graph, x) if isinstance(x, np.ndarray | np.generic) else x for x in inputs]
+    values = [
+        add_constant(graph, f"qdq.scale{len(graph.initializers)}", x)
+        if isinstance(x, np.ndarray | np.generic)
+        else x
+        for x in inputs
+    ]
     node = ir.node(op_type, values, attributes, name=f"{reader.name or ''}.{op_type}")
     graph.insert_before(reader, node)
     return node.outputs[0]
-
-
-def _constant(graph: ir.Graph, array: np.ndarray | np.generic) -> ir.Value:
-    tensor = ir.tensor(np.asarray(array))
-    value = ir.val(f"qdq.scale{len(graph.initializers)}", tensor.dtype, tensor.shape.numpy())
-    value.const_value = tensor
-    graph.register_initializer(value)
-    return value
 
 
 def _follow(node: ir.Node, y: ir.Value, op_type: str, *others: Any, **attributes: Any) -> None:

@@ -1,4 +1,4 @@
-"""Antialiased and cubic Resize, as one constant matrix for the rows and one for the columns."""
+"""Lowering antialiased and cubic Resize to matrix products."""
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ from edgeyard.runtimes.onnx_runtime import evaluate
 
 @lowering("lower Resize", {"Resize"})
 def lower_resize(edit: Editor, node: ir.Node) -> None:
+    """resize(x) = R·x·Cᵀ, with constant matrices R for the rows and C for the columns."""
     y = operand(node, 0)
     before, after = static_dims(y), static_dims(node.outputs[0])
     if not before or not after or len(before) < 2 or before[:-2] != after[:-2]:
@@ -20,15 +21,14 @@ def lower_resize(edit: Editor, node: ir.Node) -> None:
     if cropping or "axes" in node.attributes:
         return
     y = edit("MatMul", y, _filter(edit, node, -1, before[-1], after[-1]).T)
-    y = edit(
-        "Transpose", y, perm=(swap := [*range(len(before) - 2), len(before) - 1, len(before) - 2])
-    )
+    swap = [*range(len(before) - 2), len(before) - 1, len(before) - 2]
+    y = edit("Transpose", y, perm=swap)
     y = edit("MatMul", y, _filter(edit, node, -2, before[-2], after[-2]).T)
     edit.replace({node.outputs[0]: edit("Transpose", y, perm=swap)})
 
 
 def _filter(edit: Editor, node: ir.Node, axis: int, before: int, after: int) -> np.ndarray:
-    """The (after, before) weights along one axis: the same Resize, applied to an identity."""
+    """The (after, before) weights along one axis, found by resizing an identity matrix."""
     scales = None if optional(node, 3) else constant(optional(node, 2))
     amounts = np.array([1, before, 1, after])
     if scales is not None:

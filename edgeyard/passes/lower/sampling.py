@@ -10,9 +10,10 @@ from edgeyard.passes.core.nodes import static_dims
 
 
 class Coordinate(NamedTuple):
-    """Positions along one axis, each (batch, points, 1), as a whole pixel and a fraction.
+    """Positions along one axis, as an integer part and a fraction, each (batch, points, 1).
 
-    FP16 holds whole numbers exactly up to 2,048, but at 160 its steps are an eighth of a pixel.
+    They are kept apart for FP16, which holds integers exactly up to 2,048 but has steps of an
+    eighth of a pixel at 160.
     """
 
     whole: ir.Value
@@ -20,6 +21,7 @@ class Coordinate(NamedTuple):
 
     @classmethod
     def of(cls, edit: Editor, position: ir.Value, origin: np.ndarray | None = None) -> "Coordinate":
+        """Split `origin + position`, where `origin` is a constant in whole pixels."""
         floor = edit("Floor", position)
         whole = floor if origin is None else edit("Add", floor, origin.astype(np.float64))
         return cls(whole, edit("Sub", position, floor))
@@ -28,15 +30,15 @@ class Coordinate(NamedTuple):
 def sample(
     edit: Editor, x: ir.Value, rows: Coordinate, columns: Coordinate, nearest: bool = False
 ) -> ir.Value:
-    """Values of x (batch, channels, H, W) as (batch, channels, points), and zero outside it.
+    """Sample x (batch, channels, H, W) into (batch, channels, points), with zeros outside it.
 
-    Rows and columns stay separate indices: a flat index would pass 2,048 on any real map.
+    Rows and columns stay separate indices, since a flat index would exceed FP16's exact range.
     """
     batch, _, height, width = static_dims(x) or ()
-    ringed = edit("Transpose", edit("Pad", x, [0, 0, 1, 1] * 2), perm=[0, 2, 3, 1])
+    padded = edit("Transpose", edit("Pad", x, [0, 0, 1, 1] * 2), perm=[0, 2, 3, 1])
 
     def neighbours(along: Coordinate, size: int) -> list[tuple[ir.Value, ir.Value | None]]:
-        """Indices in the ringed map, where all that is outside lands on the ring, with weights."""
+        """Each neighbour's index in the padded map, clipped to the padding, and its weight."""
         weights = (
             [None]
             if nearest
@@ -55,7 +57,7 @@ def sample(
             indices = edit(
                 "Cast", edit("Concat", images, row, column, axis=2), to=ir.DataType.INT64
             )
-            term = edit("GatherND", ringed, indices)
+            term = edit("GatherND", padded, indices)
             if row_weight is not None:
                 term = edit("Mul", term, edit("Mul", row_weight, column_weight))
             total = term if total is None else edit("Add", total, term)

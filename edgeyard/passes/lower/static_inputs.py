@@ -1,4 +1,4 @@
-"""Splitting a graph at its slow-changing inputs."""
+"""Splitting off the part of a graph that depends only on inputs that rarely change."""
 
 from collections.abc import Collection
 
@@ -11,11 +11,14 @@ from edgeyard.passes.core.nodes import is_constant, is_static, mark_static, stat
 
 
 class StaticSplit:
-    """`mark` goes before the folds, so that they move work to the static side. `split` after."""
+    """The two passes behind `--static-input`.
+
+    Run `mark` before the folds, so that they move work to the static part, and `split` after them.
+    """
 
     def __init__(self, names: Collection[str]) -> None:
         self.names = names
-        # All that depends on those inputs alone, once it has been split off.
+        # After `split`, the part of the graph that depends only on those inputs.
         self.model: ir.Model | None = None
         self.mark = Pass("mark static inputs", self._mark)
         self.split = Pass("split off static inputs", self._split)
@@ -34,19 +37,19 @@ class StaticSplit:
         if not crossing or all(map(is_static, graph.outputs)):
             raise InputError(
                 f"No output depends on both {format_list(self.names)} and another input, so "
-                "there is "
-                "nothing to split. Change --static-input."
+                "there is nothing to split. Change --static-input."
             )
         if any(static_dims(value) is None for value in crossing):
             raise InputError(
-                f"What {format_list(self.names)} gives varies in size. Change --static-input."
+                f"A tensor computed from {format_list(self.names)} has a dynamic dimension. "
+                "Change --static-input."
             )
         self.model = static = model.clone()
-        twins = ir.convenience.create_value_mapping(static.graph)
+        copies = ir.convenience.create_value_mapping(static.graph)
         static.graph.outputs.clear()
         for index, value in enumerate(crossing):
             name = f"static_{index}"
-            static.graph.outputs.append(_copy(static.graph, twins[value.name or ""], name))
+            static.graph.outputs.append(_copy(static.graph, copies[value.name or ""], name))
             graph.inputs.append(given := ir.val(name, value.dtype, value.shape))
             if value.is_graph_output():
                 output, value.name = value.name or "", f"{name}.replaced"
