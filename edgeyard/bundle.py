@@ -19,10 +19,6 @@ GRAPH = "model.onnx"
 STATIC_GRAPH = "static.onnx"
 TOKENIZER = "tokenizer.json"
 PROBE = "probe.npz"
-BLOB = "model.blob"
-NN_ARCHIVE = "model.tar"
-CALIBRATION_CACHE = "calibration.cache"
-DLA_GRAPH = "dla.onnx"
 ENGINES = "engines"
 
 Tensors = Mapping[str, np.ndarray]

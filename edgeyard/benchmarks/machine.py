@@ -8,6 +8,7 @@ import subprocess
 import threading
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,17 +16,21 @@ import edgeyard
 from edgeyard.benchmarks import sysfs
 from edgeyard.benchmarks.results import Environment, Thermal
 from edgeyard.runtimes.backend import cpu_info, usable_cores
+from edgeyard.runtimes.registry import ask_each
 
 # Set for a job on a board, which has no copy of the host's repository.
 COMMIT_VARIABLE = "EDGEYARD_GIT_COMMIT"
 WATCH_INTERVAL_S = 1.0
 # Fans and alerts are cooling devices too, but slow nothing down.
 _CLOCK_CAPS = re.compile("cpufreq|devfreq|processor|powerclamp", re.IGNORECASE)
-_GPU_CLOCKS = ("gpu", "ga10b")
 
 
 def environment() -> Environment:
+    """This machine, as a result records it."""
     processor = cpu_info("model name")
+    board: dict[str, Any] = {"clocks_pinned": clocks_pinned()}
+    for facts in ask_each(lambda target: target.board_facts()):
+        board |= facts
     return Environment(
         time=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         edgeyard=edgeyard.__version__,
@@ -36,39 +41,25 @@ def environment() -> Environment:
         cores=usable_cores(),
         load_average=os.getloadavg()[0],
         hardware=sysfs.text("proc/device-tree/model") or processor,
-        jetson_release=jetson_release(),
-        power_mode=_power_mode(),
-        clocks_pinned=_clocks_pinned(),
         git_commit=git_commit(),
+        **board,
     )
 
 
-def jetson_release() -> str | None:
-    found = re.search(r"(R\d+) .*REVISION: ([\d.]+)", sysfs.text("etc/nv_tegra_release") or "")
-    return f"{found[1]}.{found[2]}" if found else None
-
-
 def git_commit() -> str | None:
+    """The working folder's commit, with "-dirty" if it has changes."""
     if COMMIT_VARIABLE in os.environ or not shutil.which("git"):
         return os.environ.get(COMMIT_VARIABLE) or None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
-def _power_mode() -> str | None:
-    status = re.search(r"pmode:(\d+)", sysfs.text("var/lib/nvpmodel/status") or "")
-    if status is None:
-        return None
-    mode, listing = int(status[1]), sysfs.text("etc/nvpmodel.conf") or ""
-    named = re.search(rf"^<\s*POWER_MODEL\s+ID={mode}\s+NAME=([^\s>]+)", listing, re.MULTILINE)
-    return named[1] if named else f"mode {mode}"
-
-
-def _clocks_pinned() -> bool | None:
+def clocks_pinned(*gpu_names: str) -> bool | None:
+    """Whether each CPU and GPU clock has its minimum at its maximum. None if none is listed."""
     lowest = sysfs.find("sys/devices/system/cpu/cpufreq/policy*/scaling_min_freq") + [
         path
         for path in sysfs.find("sys/class/devfreq/*/min_freq")
-        if any(word in path.parent.name for word in _GPU_CLOCKS)
+        if any(word in path.parent.name for word in ("gpu", *gpu_names))
     ]
     ranges = [
         (low, sysfs.number(path.with_name(path.name.replace("min", "max"))))

@@ -9,7 +9,7 @@ from edgeyard.bundle import Tensors
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.lower.deform_conv import lower_deform_conv
 from edgeyard.runtimes.onnx_runtime import Session
-from edgeyard.runtimes.target import TARGETS
+from edgeyard.runtimes.target import SESSION
 
 # Gives the per-frame graph's inputs, one sample at a time, and the same ones on each call.
 Feeds = Callable[[], Iterable[Tensors]]
@@ -31,5 +31,5 @@ def activations(model: ir.Model, names: Iterable[str], feeds: Feeds) -> Iterator
 def float_session(scratch: ir.Model) -> Session:
     """Open a CPU session on an FP32 graph, lowered for any target. It modifies `scratch`."""
     RemoveUnusedNodesPass()(scratch)
-    PassManager(scratch).apply(lower_deform_conv(TARGETS["onnxruntime"]))
+    PassManager(scratch).apply(lower_deform_conv(SESSION))
     return Session(ir.to_proto(scratch).SerializeToString(), optimise=True)

@@ -144,7 +144,7 @@ def export(
     edgeyard export net.py:build --weights best.ckpt --input x:1x3x224x224 -o net
     """
     from edgeyard.cli import tables
-    from edgeyard.runtimes import target as targets
+    from edgeyard.runtimes.registry import get_target
 
     options = {
         "options": arguments.settings(settings or []),
@@ -192,7 +192,7 @@ def export(
     own |= {"compiler": compiler, "compiler_url": compiler_url}
     if len(names) == 1:
         return tables.print_bundle(export_to(out=out, target=names[0], **own), explain)
-    taken = {name: targets.describe(name).options.keys() for name in names}
+    taken = {name: get_target(name).export_options.model_fields.keys() for name in names}
     shared = {key: x for key, x in own.items() if not any(key in keys for keys in taken.values())}
     for name, keys in taken.items():
         given = shared | {key: own[key] for key in keys}

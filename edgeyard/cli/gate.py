@@ -112,7 +112,7 @@ def profile(
     from edgeyard.cli import tables
 
     result_files.require_writable([json], [bundle])
-    made = edgeyard.profile(bundle, threads, runs, dla)
+    made = edgeyard.profile(bundle, threads, runs, dla=dla)
     blocks = made.blocks(depth, within)
     total = joined("Total", blocks)
     cells = columns(total)

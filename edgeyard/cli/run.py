@@ -67,7 +67,7 @@ def run(
     opened = edgeyard.Bundle.open(bundle)
     task = task_for(opened)
     samples = CameraSamples(task, extras, frames) if live else Samples(Path(source), task, extras)
-    settings = Settings(threads, dla=dla, device=device, camera=live)
+    settings = Settings(threads, options={"dla": dla, "device": device, "camera": live})
     with Runner(opened, settings, emulate, task) as runner:
         if isinstance(samples, CameraSamples):
             samples.frames = runner.frames()
@@ -79,15 +79,12 @@ def run(
 
 def build(bundle: arguments.BundlePath, dla: Dla = None) -> None:
     """Build a TensorRT bundle's engine for this GPU, and check it against the probe."""
-    from edgeyard.benchmarks.results import Device
     from edgeyard.cli import tables
-    from edgeyard.targets.tensorrt.backend import build_ahead
+    from edgeyard.runtimes import runner
+    from edgeyard.runtimes.backend import Settings
 
     opened = edgeyard.Bundle.open(bundle)
-    engine, description, facts = build_ahead(opened, dla)
-    print(f"{engine} is ready for {description}")
-    if dla is not None:
-        print(Device(**vars(facts)).placement)
+    print(runner.build(opened, Settings(options={"dla": dla})))
     tables.warn_if_untrained(opened.manifest.model)
 
 

@@ -13,7 +13,7 @@ from edgeyard import bundle as bundles
 from edgeyard.bundle import Bundle
 from edgeyard.data.options import DataOptions
 from edgeyard.errors import InputError, VerificationError, format_list, needs_extra
-from edgeyard.exporters.compiling import Compiled, Job, compile_step
+from edgeyard.exporters.compiling import Compiled, CompileJob
 from edgeyard.exporters.reference.cases import users_cases, with_probe
 from edgeyard.exporters.rewriting import Recipe, Rewriting, blame, keep_outputs
 from edgeyard.exporters.search.precisions import set_precision
@@ -23,8 +23,8 @@ from edgeyard.exporters.sources.source import Request, Source
 from edgeyard.exporters.wish import Wish
 from edgeyard.exporters.writing import stage
 from edgeyard.manifest import Check, TensorSpec, Verification
-from edgeyard.runtimes import target as targets
 from edgeyard.runtimes.backend import Settings
+from edgeyard.runtimes.registry import get_target
 from edgeyard.runtimes.runner import open_backend
 from edgeyard.runtimes.target import Target
 from edgeyard.storage import PathLike
@@ -39,8 +39,8 @@ log = logging.getLogger("edgeyard")
 
 def run(asked: SimpleNamespace) -> Bundle:
     """`asked` holds the arguments of `edgeyard.export`."""
-    target = targets.describe(asked.target, **asked.target_options)
-    wish, request, step = _wish(asked, target), _request(asked, target), compile_step(target)
+    target = get_target(asked.target).configured(**asked.target_options)
+    wish, request, step = _wish(asked, target), _request(asked, target), target.compile
     with bundles.staging(Path(asked.out)) as folder:
         log.info("Loading the model")
         source = keep_outputs(_open_source(asked.model, request), asked.outputs)
@@ -111,7 +111,7 @@ def _request(asked: SimpleNamespace, target: Target) -> Request:
 
 def _verified(
     folder: Path, source: Source, recipe: Recipe, cases: Sequence[Case], wish: Wish
-) -> Job:
+) -> CompileJob:
     log.info("Capturing the graph")
     captured = source.capture()
     rewriting = Rewriting(captured, recipe)
@@ -124,17 +124,17 @@ def _verified(
     try:
         if wish.precision != "fp32" and not source.keeps_int8:
             bundle, model, per_frame = set_precision(wish, staged, rewritten.model, per_frame)
-            return Job(bundle, model, wish.target, per_frame)
+            return CompileJob(bundle, model, wish.target, per_frame)
         checks = (_verify(staged, per_frame, emulate=not wish.target.on_host),)
     except Mismatch as mismatch:
         log.info("Looking for the cause")
         case = next(case for case in cases if case.name == mismatch.case.name)
         raise VerificationError(f"{mismatch} {blame(captured, recipe, case, limit)}") from None
     manifest = staged.manifest.model_copy(update={"verification": Verification(checks=checks)})
-    return Job(replace(staged, manifest=manifest), rewritten.model, wish.target, per_frame)
+    return CompileJob(replace(staged, manifest=manifest), rewritten.model, wish.target, per_frame)
 
 
-def _compiled(job: Job, compiled: Compiled, wish: Wish) -> Bundle:
+def _compiled(job: CompileJob, compiled: Compiled, wish: Wish) -> Bundle:
     manifest = job.bundle.manifest
     found, unknown = manifest.verification, list(compiled.not_checked)
     if not found.accuracy or found.accuracy.against != "labels":
@@ -142,8 +142,7 @@ def _compiled(job: Job, compiled: Compiled, wish: Wish) -> Bundle:
     if manifest.precision != "fp32" and wish.data and not found.accuracy:
         reason = "no samples were held out" if manifest.attempts else "the file was quantised"
         unknown.append(f"the budget, since {reason}")
-    if bundles.CALIBRATION_CACHE in manifest.files and not manifest.dla:
-        unknown.append("the budget on a DLA, which quantises every tensor")
+    unknown += found.not_checked
     if silent := excluding_dead(job.cases[0], manifest.tolerance, manifest.precision)[1]:
         unknown.append(f"{format_list(silent)} on a device, since the probe leaves that near zero")
     verification = Verification(

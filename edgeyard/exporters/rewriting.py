@@ -18,7 +18,7 @@ from edgeyard.passes.lower.clean_up import clean_up
 from edgeyard.passes.lower.lowering import apply_lowerings
 from edgeyard.passes.lower.static_inputs import StaticSplit
 from edgeyard.runtimes import emulator
-from edgeyard.runtimes.target import TARGETS, Target
+from edgeyard.runtimes.target import SESSION, Target
 from edgeyard.tasks.metrics import agreement
 from edgeyard.verification.compare import Case
 
@@ -81,7 +81,7 @@ class Rewriting:
         if recipe.static_inputs:
             manager.apply(self.static.split)
         if self.static.model:
-            apply_lowerings(PassManager(self.static.model), TARGETS["onnxruntime"])
+            apply_lowerings(PassManager(self.static.model), SESSION)
         apply_lowerings(manager, recipe.target)
         manager.apply(clean_up(recipe.target))
         return self

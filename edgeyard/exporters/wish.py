@@ -6,7 +6,6 @@ from pathlib import Path
 from edgeyard.data.options import DataOptions
 from edgeyard.errors import InputError, PrerequisiteError, format_list
 from edgeyard.runtimes.target import Target
-from edgeyard.targets.openvino.backend import has_bf16
 from edgeyard.verification.budget import Budget
 
 
@@ -35,5 +34,5 @@ class Wish:
             raise InputError("--eval-data must hold other frames than --data. Or leave it out.")
         if self.float_share and self.precision not in ("int8", "auto"):
             raise InputError("--float-share is for INT8. Leave it out.")
-        if self.precision == "bf16" and not has_bf16():
+        if self.target.why_unavailable(self.precision):
             raise PrerequisiteError("This CPU has no bf16 to verify it on. Use fp32 or int8.")

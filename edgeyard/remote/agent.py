@@ -35,18 +35,14 @@ def say(**message: Any) -> None:
     sys.stdout.buffer.flush()
 
 
-def cuda_major() -> str | None:
-    libraries = sorted(Path("/usr/local").glob("cuda/lib64/libcudart.so.*"))
-    return libraries[-1].name.split(".")[2] if libraries else None
-
-
-def describe(root: Path) -> dict[str, Any]:
+def describe(root: Path, patterns: list[str]) -> dict[str, Any]:
+    """What the host needs in order to choose wheels, with the files that match `patterns`."""
     return {
         "root": str(root),
         "python": platform.python_version(),
         "machine": platform.machine(),
         "glibc": platform.libc_ver()[1],
-        "cuda": cuda_major(),
+        "files": sorted(str(path) for pattern in patterns for path in Path("/").glob(pattern)),
     }
 
 
@@ -152,7 +148,7 @@ def install(root: Path, wheels: list[Path]) -> Path:
         return python
     say(log=f"Installing {len(missing)} packages in {venv}")
     record.unlink(missing_ok=True)
-    # JetPack's TensorRT is a system package, and its Python has no pip of its own.
+    # A board's runtime may be a system package, and its Python may have no pip.
     create = [sys.executable, "-m", "venv", "--system-site-packages", "--without-pip", str(venv)]
     pip = [str(python), str(wheels[0].with_name(new["pip"]) / "pip"), "--isolated", "install"]
     pip += ["--no-index", "--no-deps", "--force-reinstall", "--no-compile", *map(str, missing)]
@@ -206,7 +202,7 @@ def serve() -> None:
     root = Path(os.environ.get("EDGEYARD_CACHE") or Path(cache, "edgeyard")).absolute() / "remote"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="edgeyard-") as scratch:
-        say(board=describe(root), scratch=scratch)
+        say(board=describe(root, json.loads(sys.stdin.buffer.readline())), scratch=scratch)
         if not (request := sys.stdin.buffer.readline()):
             return
         job = json.loads(request)

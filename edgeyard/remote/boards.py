@@ -18,6 +18,7 @@ from edgeyard.errors import EdgeyardError, InputError, PrerequisiteError
 from edgeyard.remote import agent, wheels
 from edgeyard.remote.connection import Connection
 from edgeyard.remote.job import Job, for_host
+from edgeyard.runtimes.registry import get_target
 
 log = logging.getLogger("edgeyard")
 # A regression on one board outranks another board's failure.
@@ -54,6 +55,7 @@ def run_on(hosts: Sequence[str], job: Job) -> Iterator[Outcome]:
 class _Run:
     def __init__(self, job: Job, several: bool) -> None:
         self._job, self._several = job, several
+        self._patterns = [x for name in job.targets for x in get_target(name).board_files]
         self._digest = cache(storage.sha256)
         self._variables = {COMMIT_VARIABLE: git_commit() or ""}
         self._connections: list[Connection] = []
@@ -67,7 +69,7 @@ class _Run:
     def on(self, host: str) -> Outcome:
         outcome = Outcome(host)
         try:
-            with closing(Connection(host)) as connection:
+            with closing(Connection(host, self._patterns)) as connection:
                 self._connections.append(connection)
                 if not self._stopped.is_set():
                     self._converse(connection, outcome)
@@ -78,7 +80,7 @@ class _Run:
     def _converse(self, connection: Connection, outcome: Outcome) -> None:
         job, host, hello = self._job, outcome.host, connection.receive()
         root, scratch = hello["board"].pop("root"), hello["scratch"]
-        fetched = wheels.wheels_for(wheels.Platform(**hello["board"]), job.extras)
+        fetched = wheels.wheels_for(wheels.Platform(**hello["board"]), job.extras, job.targets)
         runtime = f"wheels/{fetched.name}"
         folders = job.folders | {runtime: {path.name: path for path in fetched.glob("*.whl")}}
         listing = {

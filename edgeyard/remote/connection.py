@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ _UNLESS_SET = {
 class Connection:
     """The board's shell sees one fixed command. Names and paths travel as data on its input."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, patterns: Sequence[str] = ()) -> None:
         source = Path(agent.__file__).read_bytes()
         program = f"import sys; exec(sys.stdin.buffer.read({len(source)}))"
         config = subprocess.run(["ssh", "-G", "--", host], capture_output=True, text=True).stdout
@@ -34,7 +35,7 @@ class Connection:
             stderr=self._errors,
         )
         self._reached = False
-        self.write(source)
+        self.write(source + json.dumps(patterns).encode() + b"\n")
 
     def write(self, data: bytes) -> None:
         with suppress(BrokenPipeError):  # the next read says why

@@ -5,15 +5,19 @@ import platform
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from importlib.metadata import Distribution, distribution
 from pathlib import Path, PurePosixPath
 
 import edgeyard
 from edgeyard import storage
 from edgeyard.bundle import MANIFEST, Bundle
 from edgeyard.errors import InputError
+from edgeyard.runtimes import registry
+from edgeyard.runtimes.runner import target_of
 
 # By a file's place in a folder on the board.
 Folder = dict[str, Path]
+_METADATA = ("METADATA", "entry_points.txt")
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,30 @@ class Job:
     inputs: list[Path] = field(default_factory=list)
     # Where each result goes on the host, by its place in the board's scratch folder.
     outputs: dict[str, Path] = field(default_factory=dict)
-    # The package's extras that the board needs. A target's has the target's name.
+    # The extras of edgeyard's, and the targets, that the board needs.
     extras: set[str] = field(default_factory=set)
+    targets: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        package = Path(edgeyard.__file__).parent
-        self.folders["code"] = _relative(storage.files_in([package]), package.parent)
+        self._add_code(Path(edgeyard.__file__).parent)
+
+    def _add_code(self, package: Path) -> None:
+        """Send a package, and the metadata through which the board's registry finds its targets."""
+        code = self.folders.setdefault("code", {})
+        code |= _relative(storage.files_in([package]), package.parent)
+        for found in distributions(self.targets):
+            folder = f"{found.name.replace('-', '_')}-{found.version}.dist-info"
+            listed = (x for x in found.files or () if x.parent.suffix.endswith("-info"))
+            code |= {f"{folder}/{x.name}": Path(x.locate()) for x in listed if x.name in _METADATA}
+
+    def _add_target(self, name: str) -> None:
+        self.targets.add(name)
+        self._add_code(package := registry.package_of(name))
+        if native := next(package.rglob("*.so"), None):
+            raise InputError(
+                f"--host cannot send the {name} target, whose {native.name} is compiled for this "
+                "machine. Install its package on the board, and run the command there."
+            )
 
     def add_input(self, text: str, path: Path, beside: Sequence[Path] = ()) -> None:
         """Send a file or a folder, and those `beside` it in the same layout."""
@@ -50,7 +72,7 @@ class Job:
         self.inputs += [path, *beside]
         if (path / MANIFEST).exists():
             bundle = Bundle.open(path)
-            self.extras.add(bundle.manifest.target)
+            self._add_target(target_of(bundle).name)
             files = [path / MANIFEST, *map(bundle.file, bundle.manifest.files)]
         elif not (files := list(storage.files_in([path, *beside]))):
             raise InputError(f"{path} holds no files. Check the path.")
@@ -64,6 +86,12 @@ class Job:
         place = f"{len(self.outputs)}{path.suffix}"
         self.outputs[place] = path
         self.words.append(Word(text, "scratch", place))
+
+
+def distributions(targets: Iterable[str]) -> list[Distribution]:
+    """edgeyard's own, and those that register these targets."""
+    owners = (registry.registered()[name][0].dist for name in targets)
+    return [distribution("edgeyard"), *filter(None, owners)]
 
 
 def for_host(path: Path, host: str) -> Path:

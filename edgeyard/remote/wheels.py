@@ -5,7 +5,7 @@ import logging
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from zipfile import Path as ZipPath
@@ -16,6 +16,8 @@ from packaging.utils import canonicalize_name
 
 from edgeyard import storage
 from edgeyard.errors import PrerequisiteError, first_line
+from edgeyard.remote.job import distributions
+from edgeyard.runtimes.registry import get_target
 
 OLDEST_PYTHON, OLDEST_GLIBC_MINOR = (3, 10), 17
 
@@ -25,8 +27,8 @@ class Platform:
     python: str
     machine: str
     glibc: str
-    # The major version of its CUDA.
-    cuda: str | None = None
+    # The files that it has, of those that the job's targets asked about.
+    files: Sequence[str] = ()
 
     def applying(self, texts: Iterable[str], extras: Collection[str] = ()) -> Iterator[Requirement]:
         """Those of the requirements that hold on the board, without their conditions."""
@@ -49,28 +51,23 @@ class Platform:
         return [f"--python-version={self.python}", "--implementation=cp", *platforms]
 
 
-def requirements(board: Platform, extras: Collection[str]) -> list[str]:
-    wanted = ["pip"]
-    for requirement in board.applying(importlib.metadata.requires("edgeyard") or (), extras):
-        if requirement.name == "cuda-bindings":
-            if board.cuda is None:
-                raise PrerequisiteError(
-                    "The board has no CUDA in /usr/local/cuda. On a Jetson, run: sudo apt install "
-                    "nvidia-jetpack"
-                )
-            requirement.specifier &= f"=={board.cuda}.*"
-        wanted.append(str(requirement))
-    return sorted(set(wanted))
+def requirements(board: Platform, extras: Collection[str], targets: Collection[str]) -> list[str]:
+    """What edgeyard and the targets' packages need there. A target's extra has its name."""
+    texts = ["pip", *(text for x in distributions(targets) for text in x.requires or ())]
+    for name in targets:
+        texts += get_target(name).board_requirements(board.files)
+    wanted = board.applying(texts, [*extras, *targets])
+    return sorted({str(x) for x in wanted if canonicalize_name(x.name) != "edgeyard"})
 
 
-def wheels_for(board: Platform, extras: Collection[str]) -> Path:
+def wheels_for(board: Platform, extras: Collection[str], targets: Collection[str]) -> Path:
     """A folder of them. It is cached, so only the first job needs a package index."""
     if tuple(map(int, board.python.split(".")[:2])) < OLDEST_PYTHON or not board.glibc:
         raise PrerequisiteError(
             f"The board has Python {board.python}, and edgeyard needs 3.10 or later on Linux with "
-            "glibc. On a Jetson, install JetPack 6 or later."
+            "glibc. Install a newer system on it."
         )
-    wanted = requirements(board, extras)
+    wanted = requirements(board, extras, targets)
     folder = storage.cache_entry("wheels", storage.short_hash(board.pip_options(), wanted))
     if folder.exists():  # a read-only cache could not hold the lock
         return folder

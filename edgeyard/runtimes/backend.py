@@ -3,10 +3,10 @@
 import os
 import platform
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,53 +18,77 @@ Processor = Literal["cpu", "gpu", "camera"]
 
 @dataclass(frozen=True)
 class Settings:
+    """How to load a bundle."""
+
     # None leaves the choice to the runtime.
     threads: int | None = None
     # Whether to keep a compiled model for the next start.
     cache: bool = True
     # Whether a missing engine may be built, which takes minutes.
     build: bool = True
-    # A Jetson's DLA core, in place of its GPU.
-    dla: int | None = None
-    # An OAK's id, USB port or IP address. None takes the first that is free.
-    device: str | None = None
-    # Whether to start the device's camera, for `frames`.
-    camera: bool = False
+    # Whether `Backend.layer_times` will be called.
+    profile: bool = False
+    # The target's run options, as they were given. Its `run_options.parse` reads them.
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class DeviceFacts:
+    """What an accelerator reports about itself."""
+
     name: str
     memory_mb: float | None = None
     link_speed: str | None = None
     temperature_c: float | None = None
-    dla_core: int | None = None
-    fell_back: tuple[str, ...] = ()
+    # The part of the device that runs the bundle, where that is not the usual one.
+    unit: str | None = None
+    # Further fields of a result's `Device`.
+    stored: Mapping[str, Any] = field(default_factory=dict)
+
+    def record(self) -> dict[str, Any]:
+        """The fields of a result's `Device`."""
+        common = ("name", "memory_mb", "link_speed", "temperature_c")
+        return {name: getattr(self, name) for name in common} | dict(self.stored)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One of a runtime's own layers."""
+
+    # Holds the names of the nodes or tensors that it was made from. FIRST...LAST stands for a span.
+    name: str
+    # The runtime's name for its type. "Reorder" marks a change of layout that the runtime added.
+    op_type: str = ""
 
 
 class Backend(ABC):
-    """Built from a bundle and the settings. Inputs reach it checked, typed and contiguous."""
+    """A bundle loaded into a runtime. Its inputs arrive checked, typed and contiguous."""
 
     # The runtime's name and version.
     description: str
     threads: int | None = None
     # What does the work, and so which power meters see it.
     processor: Processor = "cpu"
-    # How many calls it overlaps.
+    # Its execution contexts: how many calls it can overlap.
     contexts: int = 1
     # Whether its device holds only one bundle at a time.
     exclusive: bool = False
 
     @abstractmethod
     def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
-        """Safe on any thread. Returns arrays that no later call touches."""
+        """Run the graph, from any thread. No later call may write to the returned arrays."""
 
     def frames(self) -> Iterator[np.ndarray]:
         """The device's newest camera frame, as uint8 RGB, each time that one is asked for."""
-        raise InputError("This runner has no camera. Load an oak bundle with camera=True.")
+        raise InputError("This runner has no camera. Load a camera's bundle with camera=True.")
 
     def device_facts(self) -> DeviceFacts | None:
+        """None for a runtime that uses the CPU."""
         return None
+
+    def layer_times(self, feeds: Tensors, runs: int) -> dict[Kernel, float]:
+        """Milliseconds for each layer over `runs` calls, if the target `has_profiler`."""
+        raise NotImplementedError
 
     def stage_times(self, feeds: Tensors, runs: int) -> dict[str, list[float]]:
         """Milliseconds for each step of `infer` that the device's own clock can time."""
@@ -79,6 +103,7 @@ class Backend(ABC):
 
 
 def usable_cores() -> int:
+    """The number of cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

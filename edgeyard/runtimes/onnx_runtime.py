@@ -1,7 +1,6 @@
-"""Running on the CPU through onnxruntime."""
+"""Running any ONNX graph on the CPU, for the emulator, calibration and the static stage."""
 
 import os
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -9,10 +8,10 @@ import numpy as np
 import onnxruntime
 
 from edgeyard import storage
-from edgeyard.bundle import GRAPH, Bundle, Tensors
+from edgeyard.bundle import Tensors
 from edgeyard.errors import CompileError, InputError, first_line
-from edgeyard.runtimes import compiled_cache, saturation
-from edgeyard.runtimes.backend import Backend, Settings, usable_cores
+from edgeyard.runtimes import saturation
+from edgeyard.runtimes.backend import Backend, usable_cores
 
 
 class Session(Backend):
@@ -67,6 +66,7 @@ class Session(Backend):
 
 
 def evaluate(graph: bytes, feeds: Tensors) -> dict[str, np.ndarray]:
+    """The outputs of a serialised graph, computed without optimisation."""
     return Session(graph).infer(feeds)
 
 
@@ -76,25 +76,3 @@ def kernels_saturate() -> bool:
     return saturation.saturates(
         lambda graph, x: Session(graph, 1, optimise=True, exact_int8=False).infer({"x": x})["y"]
     )
-
-
-def open_backend(bundle: Bundle, settings: Settings, profile_to: Path | None = None) -> Session:
-    """The bundle's graph, optimised for this CPU. A profiled one is not cached."""
-    graph, manifest = bundle.file(GRAPH), bundle.manifest
-    exact = saturation.may_saturate(manifest) and kernels_saturate()
-
-    def load(path: Path, optimise: bool = True, save_to: Path | None = None) -> Session:
-        session = Session(path, settings.threads, optimise, save_to, profile_to, exact)
-        session.description += saturation.exact_kernels_note(manifest) if exact else ""
-        return session
-
-    # The optimised graph suits only the kernels that it was made for.
-    key = (Session.description, manifest.files[GRAPH], kernels_saturate(), exact)
-    with compiled_cache.checked_folder(settings, *key) as folder:
-        if folder and not profile_to:
-            cached = folder / GRAPH
-            with suppress(CompileError):  # absent
-                return load(cached, optimise=False)
-            with suppress(CompileError, OSError), storage.replacing(cached) as scratch:
-                return load(graph, save_to=scratch)
-    return load(graph)

@@ -1,45 +1,72 @@
 """Loading a bundle and calling it."""
 
 import copy
-import importlib
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from edgeyard.bundle import Bundle, Tensors
-from edgeyard.errors import InputError, VerificationError, needs_extra
+from edgeyard.errors import InputError, PrerequisiteError, VerificationError, needs_extra
+from edgeyard.options import Options, require_known
+from edgeyard.runtimes import registry
 from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.overlap import overlapped
 from edgeyard.runtimes.static_stage import StaticStage
+from edgeyard.runtimes.target import Target
 from edgeyard.tasks import task_for
 from edgeyard.tasks.base import FrameTask, Inputs, Task
 
-_BACKENDS = {
-    "onnxruntime": "edgeyard.runtimes.onnx_runtime",
-    "openvino": "edgeyard.targets.openvino.backend",
-    "tensorrt": "edgeyard.targets.tensorrt.backend",
-    "oak": "edgeyard.targets.oak.backend",
-}
-_EMULATOR = "edgeyard.runtimes.emulator"
-# The settings that only one target takes.
-_TAKEN_BY = {"dla": "tensorrt", "device": "oak", "camera": "oak"}
+
+def target_of(bundle: Bundle) -> Target:
+    """The target that the bundle was exported for."""
+    if (name := bundle.manifest.target) not in registry.registered():
+        raise InputError(
+            f"{bundle.path} is for the unknown target '{name}'. Install the package that adds "
+            "it, or upgrade edgeyard."
+        )
+    return registry.get_target(name)
+
+
+def checked_settings(bundle: Bundle, settings: Settings, emulate: bool = False) -> Settings:
+    """The settings with only the bundle's own run options. Another target's is an error if set."""
+    model = Options if emulate else target_of(bundle).run_options
+    own = {name: x for name, x in settings.options.items() if name in model.model_fields}
+    for name in settings.options.keys() - own.keys():
+        takers = {x.name: x.run_options.model_fields for x in registry.all_targets().values()}
+        require_known([name], [known for fields in takers.values() for known in fields])
+        defaults = {x: fields[name].default for x, fields in takers.items() if name in fields}
+        if settings.options[name] not in (None, *defaults.values()):
+            raise InputError(
+                f"'{name}' needs a bundle for {' or '.join(defaults)}, on its device, and "
+                f"{bundle.path} is {'emulated' if emulate else f'for {bundle.manifest.target}'}. "
+                "Leave it out."
+            )
+    model.parse(**own)
+    return replace(settings, options=own)
 
 
 def open_backend(bundle: Bundle, settings: Settings, emulate: bool = False) -> Backend:
-    target = bundle.manifest.target
-    if not emulate and target not in _BACKENDS:
-        raise InputError(f"{bundle.path} is for the unknown target '{target}'. Upgrade edgeyard.")
-    for name, taker in _TAKEN_BY.items():
-        if getattr(settings, name) != getattr(Settings, name) and (emulate or target != taker):
-            raise InputError(
-                f"'{name}' needs a bundle for {taker}, on its device, and {bundle.path} is "
-                f"{'emulated' if emulate else f'for {target}'}. Leave it out."
-            )
-    with needs_extra("emulate" if emulate else target):
-        module = importlib.import_module(_EMULATOR if emulate else _BACKENDS[target])
-    return module.open_backend(bundle, settings)
+    """Load the bundle into its target's runtime, or into the emulator."""
+    settings = checked_settings(bundle, settings, emulate)
+    if emulate:
+        with needs_extra("emulate"):
+            from edgeyard.runtimes import emulator
+        return emulator.open_backend(bundle, settings)
+    try:
+        return target_of(bundle).open_backend(bundle, settings)
+    except ModuleNotFoundError as error:
+        raise PrerequisiteError(
+            f"The {bundle.manifest.target} target needs the Python package '{error.name}'. "
+            "Install it."
+        ) from error
+
+
+def build(bundle: Bundle, settings: Settings) -> str:
+    """Have the target prepare the bundle for this machine, and return its report."""
+    return target_of(bundle).build(bundle, checked_settings(bundle, settings))
 
 
 def require_finite(task: Task, outputs: Tensors, frame: str | None = None) -> Tensors:
@@ -86,6 +113,7 @@ class Runner:
 
     @property
     def backend(self) -> Backend:
+        """The runtime that holds the per-frame graph."""
         if self._backend is None:
             raise InputError("This runner is closed. Load the bundle again.")
         return self._backend
@@ -117,6 +145,7 @@ class Runner:
         return self.backend.frames()
 
     def close(self) -> None:
+        """Free the device. Later calls are errors."""
         backend, self._backend = self._backend, None
         if backend is not None:
             backend.close()
@@ -134,16 +163,14 @@ def load(
     *,
     emulate: bool = False,
     build: bool = True,
-    dla: int | None = None,
-    device: str | None = None,
-    camera: bool = False,
+    **options: Any,
 ) -> Runner:
     """Open a bundle on its target, or with `emulate` on the CPU at the target's precision.
 
-    With `build=False`, a TensorRT bundle that has no engine for this GPU is an error. `dla` is
-    a Jetson's DLA core. `device` is an OAK's id or address, and `camera` starts its camera.
+    With `build=False`, a bundle that has no engine for this machine is an error. `options` are the
+    target's run options, such as which device to use.
     """
     if threads is not None and threads < 1:
         raise InputError(f"threads is {threads}. Give 1 or more.")
-    settings = Settings(threads, build=build, dla=dla, device=device, camera=camera)
+    settings = Settings(threads, build=build, options=options)
     return Runner(Bundle.open(bundle), settings, emulate)

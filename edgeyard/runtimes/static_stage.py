@@ -1,4 +1,4 @@
-"""The part of a model that depends only on slow-changing inputs, such as a prompt."""
+"""The part of a model that depends only on slow-changing inputs, such as a sentence."""
 
 import threading
 from collections import deque

@@ -1,37 +1,54 @@
-"""What each target takes. Data only: a target's behaviour is its compile step and its runner."""
+"""The interface between edgeyard and a target: what it can run, and the steps that it adds.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+Every command imports this module and each target's own, so neither may import a heavy library
+until a method is called.
+"""
 
-from edgeyard.errors import InputError
-from edgeyard.manifest import ImageLayout
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from edgeyard.errors import InputError, PrerequisiteError
+from edgeyard.options import Options
+
+if TYPE_CHECKING:
+    from edgeyard.benchmarks.power.meter import Meter
+    from edgeyard.benchmarks.results import Device
+    from edgeyard.bundle import Bundle
+    from edgeyard.exporters.compiling import Compiled, CompileJob, VariantJob
+    from edgeyard.manifest import Accuracy, ImageLayout, Manifest
+    from edgeyard.passes.core.manager import Pass
+    from edgeyard.runtimes.backend import Backend, Settings
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+def operator_set(names: str) -> frozenset[str]:
+    """The operators in a list that is separated by spaces."""
+    return frozenset(names.split())
 
 
 @dataclass(frozen=True)
 class Int8Rules:
-    """Where Q/DQ goes. Weights are always signed, with a scale for each output channel."""
+    """Where Q/DQ nodes go. Weights are always signed, with a scale for each output channel."""
 
     # The type and zero point of an activation that can be negative, and of one that cannot.
     signed: tuple[str, int] = ("int8", 0)
     never_negative: tuple[str, int] = ("uint8", 0)
-    # Whether a layer runs in INT8 only if its result is quantised too.
+    # Whether a layer runs in INT8 only if its output is quantised too.
     quantised_results: bool = False
-    # Whether its kernels keep channels last, and it reorders maps for any other layout.
+    # Whether its kernels are NHWC, so that any other layout costs a reorder.
     channels_last: bool = False
     # Whether some CPUs add its products in pairs, in 16 bits: see `calibration.weight_pairs`.
     saturating_pairs: bool = False
-    # What the rest of the graph may compute in. The first is the default.
+    # The precisions that the layers outside INT8 can have. The first is the default.
     floats: tuple[str, ...] = ("fp32",)
-    # Whether it also needs a calibration cache, and a graph without Q/DQ to go with it.
-    cache: bool = False
 
 
 @dataclass(frozen=True)
 class Target:
+    """A runtime or device to export for. A subclass overrides only the methods that it needs."""
+
     name: str
     opset: int
     # The first is the default.
@@ -40,121 +57,96 @@ class Target:
     on_host: bool
     int8: Int8Rules = Int8Rules()
     image_layout: ImageLayout = "rgb-interleaved"
-    # Standard operators that it lacks, or only some uses of: see `passes.support.features`.
+    # Standard operators that it lacks, or uses of them: see `passes.core.support.features`.
     lacks: frozenset[str] = frozenset()
     # Where set, the only operators that it has.
     operators: frozenset[str] | None = None
-    # Operator sets beside the standard one.
+    # The operator domains that it has beside the standard one.
     domains: frozenset[str] = frozenset()
-    # Stands in for an added epsilon that FP16 cannot hold. Some hardware takes subnormals for zero.
+    # Replaces an epsilon that FP16 cannot hold. Some hardware flushes subnormals to zero.
     smallest_guard: float = 2.0**-24
-    memory_bytes: int | None = None
-    # The most channels × columns that its convolution engine takes in one go.
-    row_elements: int | None = None
-    # Its own export options, with their defaults.
-    options: Mapping[str, int | str | None] = field(default_factory=dict)
+    # Whether its backend has `layer_times`.
+    has_profiler: bool = False
+    # Its own options for export, and for the commands that load a bundle.
+    export_options: type[Options] = Options
+    run_options: type[Options] = Options
+    # The values of `export_options`, once `configured`.
+    options: Any = None
+    # Glob patterns, relative to /, of the files on a board that `board_requirements` looks at.
+    board_files: tuple[str, ...] = ()
+
+    def configured(self, /, **given: Any) -> Target:
+        """A copy with these export options. None means the default."""
+        given = {name: value for name, value in given.items() if value is not None}
+        for name in given.keys() - self.export_options.model_fields.keys():
+            raise InputError(f"The {self.name} target has no option '{name}'. Leave it out.")
+        return replace(self, options=self.export_options.parse(**given))
+
+    def why_unavailable(self, precision: str) -> str | None:
+        """Why this machine cannot verify one of its precisions, if it cannot."""
+        return None
+
+    def is_cacheable(self) -> bool:
+        """False where an export depends on attached hardware, which the cache cannot hash."""
+        return True
+
+    def passes(self) -> Iterable[Pass]:
+        """Its own passes, which run after the common lowerings and before the opset is set."""
+        return ()
+
+    def add_variants(self, job: VariantJob) -> Compiled:
+        """Write further forms of the graph, such as one for a second accelerator."""
+        return job.nothing()
+
+    def compile(self, job: CompileJob) -> Compiled:
+        """Add its compiled files to the bundle. A target that compiles as it loads has none."""
+        return job.nothing()
+
+    def summary_rows(
+        self, manifest: Manifest, describe: Callable[[Accuracy], str]
+    ) -> Iterable[tuple[str, str]]:
+        """Further headings and texts for the summary that `export` and `info` print."""
+        return ()
+
+    def open_backend(self, bundle: Bundle, settings: Settings) -> Backend:
+        """Load the bundle. `settings.options` has passed `run_options.parse`."""
+        raise PrerequisiteError(f"The {self.name} target has no runtime. Use --emulate.")
+
+    def build(self, bundle: Bundle, settings: Settings) -> str:
+        """Do ahead of time the slow work of a first load, and return what to tell the user."""
+        raise InputError(f"{bundle.path} is for {self.name}, and needs no build step.")
+
+    def stages(self, bundle: Bundle) -> Iterable[tuple[str, bool]]:
+        """For each compiled stage: its tensor's name, and whether the neural engine runs it."""
+        return ()
+
+    def device_notes(self, device: Device) -> Iterable[str]:
+        """Further lines for `bench` to print about the device."""
+        return ()
+
+    def meters(self) -> Iterable[type[Meter]]:
+        """The power sensors of its vendor's boards. They serve any target that runs there."""
+        return ()
+
+    def board_facts(self) -> Mapping[str, Any]:
+        """Fields of a result's `Environment`, if this machine is one of its vendor's boards."""
+        return {}
+
+    def board_requirements(self, files: Iterable[str]) -> Iterable[str]:
+        """Further packages for `--host` to install, given which `board_files` the board has."""
+        return ()
+
+    def doctor_checks(self) -> Mapping[str, Callable[[], str | None]]:
+        """A check for each ability. It returns a detail to show, or raises `reports.doctor.Gap`."""
+        return {}
 
 
-_NO_TENSORRT_HAS = _words("""
-    AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor CenterCropPad Col2Im
-    Compress ConcatFromSequence ConvInteger Det DFT DynamicQuantizeLinear MatMulInteger MaxRoiPool
-    MaxUnpool Multinomial NegativeLogLikelihoodLoss Optional OptionalGetElement OptionalHasElement
-    QLinearConv QLinearMatMul SequenceAt SequenceConstruct SequenceEmpty SequenceErase
-    SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss SplitToSequence
-    StringNormalizer TfIdfVectorizer Unique
-    DeformConv Einsum Resize:antialias GridSample:5-D MaxPool:indices TopK:3840-or-more
-""")
-_CAME_AFTER_8_6 = _words("Gelu HardSwish Mish STFT")
-
-JETPACK_OPSETS = {"6.0": 17, "6.1": 20, "6.2": 20, "7.2": 20}
-
-_MYRIAD_OPERATORS = _words("""
-    Add And ArgMax ArgMin AveragePool BatchNormalization Cast Ceil Clip Concat Constant Conv
-    ConvTranspose DepthToSpace Div Elu Equal Erf Exp Expand Flatten Floor Gather GatherElements
-    GatherND Gemm GlobalAveragePool GlobalMaxPool Greater Identity
-    InstanceNormalization LeakyRelu Less Log LRN MatMul Max MaxPool Min Mul Neg Not Pad
-    Pow PRelu Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Resize Round
-    Sigmoid Slice Softmax Softplus SpaceToDepth Split Sqrt Squeeze Sub Sum Tanh Tile TopK Transpose
-    Unsqueeze Where
-""")
-
-TARGETS = {
-    target.name: target
-    for target in (
-        Target(
-            "onnxruntime",
-            opset=20,
-            precisions=("fp32", "int8"),
-            on_host=True,
-            int8=Int8Rules(
-                signed=("uint8", 128),
-                quantised_results=True,
-                channels_last=True,
-                saturating_pairs=True,
-            ),
-            # Its releases for Python 3.10 have no DeformConv.
-            lacks=_words("DeformConv"),
-            domains=_words("ai.onnx.ml com.microsoft"),
-        ),
-        Target(
-            "openvino",
-            opset=20,
-            precisions=("fp32", "bf16", "int8"),
-            on_host=True,
-            # Its CPU plugin computes a Concat of signed bytes wrongly.
-            int8=Int8Rules(
-                signed=("uint8", 128),
-                channels_last=True,
-                saturating_pairs=True,
-                floats=("fp32", "bf16"),
-            ),
-            lacks=_words("Det Resize:antialias GridSample:5-D"),
-        ),
-        Target(
-            "tensorrt",
-            opset=JETPACK_OPSETS["6.0"],
-            precisions=("fp16", "fp32", "int8"),
-            on_host=False,
-            int8=Int8Rules(never_negative=("int8", 0), floats=("fp16",), cache=True),
-            lacks=_NO_TENSORRT_HAS | _CAME_AFTER_8_6,
-            options={"jetpack": "6.0"},
-        ),
-        Target(
-            "oak",
-            opset=13,
-            precisions=("fp16",),
-            on_host=False,
-            image_layout="bgr-planar",
-            operators=_MYRIAD_OPERATORS,
-            lacks=_words("""
-                Conv:3-D ConvTranspose:1-D ConvTranspose:3-D MaxPool:indices Resize:antialias
-                Resize:cubic
-            """),
-            smallest_guard=2.0**-14,
-            row_elements=16384,
-            memory_bytes=int(385.82 * 2**20),
-            options={"shaves": 6, "compiler": "offline", "compiler_url": None, "timeout": 900},
-        ),
-    )
-}
-
-
-def describe(name: str, **options: int | str | None) -> Target:
-    """The target of that name, with the options that were given."""
-    if name not in TARGETS:
-        raise InputError(f"There is no target '{name}'. Choose from {', '.join(TARGETS)}.")
-    target = TARGETS[name]
-    given = {option: value for option, value in options.items() if value is not None}
-    for option in given.keys() - target.options.keys():
-        raise InputError(f"The {name} target has no option '{option}'. Leave it out.")
-    target = replace(target, options={**target.options, **given})
-    if target.options.get("shaves", 1) not in range(1, 17):
-        raise InputError("A MyriadX has 16 SHAVE cores. Give --shaves from 1 to 16.")
-    if target.options.get("compiler", "offline") not in ("offline", "blobconverter"):
-        raise InputError("--compiler is either offline or blobconverter.")
-    jetpack = str(target.options.get("jetpack", "6.0"))
-    if jetpack not in JETPACK_OPSETS:
-        raise InputError(f"--jetpack is one of {', '.join(JETPACK_OPSETS)}, not {jetpack}.")
-    if jetpack != "6.0":
-        target = replace(target, opset=JETPACK_OPSETS[jetpack], lacks=target.lacks - {"Gelu"})
-    return target
+# What `onnx_runtime.Session` can run, for the graphs that export and the static stage give it.
+SESSION = Target(
+    "onnxruntime",
+    opset=20,
+    precisions=("fp32",),
+    on_host=True,
+    lacks=operator_set("DeformConv"),  # in its releases for Python 3.10
+    domains=operator_set("ai.onnx.ml com.microsoft"),
+)

@@ -23,7 +23,7 @@ from edgeyard.passes.core import cost
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.fold.folding import editable
 from edgeyard.passes.lower.channels_last import matmul_to_conv, shift_before_transpose
-from edgeyard.runtimes.target import TARGETS
+from edgeyard.runtimes.registry import get_target
 from edgeyard.targets.openvino.backend import import_openvino
 from edgeyard.tasks import frame_task
 from edgeyard.verification.splits import split
@@ -90,7 +90,7 @@ def test_equalisation_is_exact_and_int8_is_close(seed):
     model = prepared(g, random_network(g))
     feeds = [{"x0": g.normal(1, 8, 8, 8)} for _ in range(12)]
     target = ["onnxruntime", "openvino", "tensorrt"][seed % 3]
-    rules = TARGETS[target].int8
+    rules = get_target(target).int8
     quantiser, expected = Quantiser(model, rules, lambda: feeds), output(model, feeds[0])
     assert relative_error(output(quantiser.model, feeds[0]), expected) < 1e-5
     assert relative_error(output(quantiser.convert(), feeds[0]), expected) < 0.15
@@ -102,7 +102,7 @@ def test_openvino_joins_tensors_that_can_be_negative():
     g = Graph()
     joined = g.Concat(g.conv(g.input(1, 8, 12, 16), 8, 16), g.input(1, 1, 12, 16), axis=1)
     model = prepared(g, g.conv(joined, 17, 16, (1, 1)))
-    converted = Quantiser(model, TARGETS["openvino"].int8, lambda: [g.feeds]).convert()
+    converted = Quantiser(model, get_target("openvino").int8, lambda: [g.feeds]).convert()
     assert relative_error(on_openvino(converted, g.feeds), output(model, g.feeds)) < 0.02
 
 

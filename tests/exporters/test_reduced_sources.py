@@ -13,7 +13,7 @@ import edgeyard
 from edgeyard.exporters.sources.onnx_source import onnx_source
 from edgeyard.exporters.sources.source import Request
 from edgeyard.runtimes.onnx_runtime import evaluate
-from edgeyard.runtimes.target import TARGETS as RULES
+from edgeyard.runtimes.registry import get_target
 from tests.graphs import Graph
 from tests.support import TARGETS, normal, operators, relative_error, run
 
@@ -74,7 +74,7 @@ def only(outputs):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("target", ["openvino", "tensorrt", "oak"])
 def test_a_quantised_graph_keeps_its_numbers_in_each_targets_form(tmp_path, style, target):
-    path, rules = quantised(tmp_path, style), RULES[target].int8 if target != "oak" else None
+    path, rules = quantised(tmp_path, style), get_target(target).int8 if target != "oak" else None
     source = onnx_source(path, Request("rgb-interleaved", int8=rules))
     proto = onnx.shape_inference.infer_shapes(ir.to_proto(source.capture()), strict_mode=True)
     expected = only(source.evaluate(UNSEEN))

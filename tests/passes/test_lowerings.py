@@ -12,15 +12,15 @@ from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.fold.constants import fold_constants
 from edgeyard.passes.fold.folding import editable
 from edgeyard.passes.lower.lowering import apply_lowerings
-from edgeyard.runtimes import target as targets
 from edgeyard.runtimes.onnx_runtime import evaluate
+from edgeyard.runtimes.registry import get_target
 from tests.graphs import Graph
 from tests.support import TARGETS, Lambda, assert_exports, normal, operators, relative_error, run
 
 
 def lowered(g, y, target="oak", expected=None):
     """Lower in FP32, and require a valid model at the target's opset with the same numbers."""
-    original, chosen = g.model(y), targets.describe(target)
+    original, chosen = g.model(y), get_target(target)
     manager = PassManager(editable(original))
     manager.apply(fold_constants)
     apply_lowerings(manager, chosen)

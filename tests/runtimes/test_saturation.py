@@ -19,8 +19,8 @@ from edgeyard.manifest import Manifest, Origin, TensorSpec
 from edgeyard.passes.core import cost
 from edgeyard.passes.fold.folding import editable
 from edgeyard.runtimes import onnx_runtime
+from edgeyard.runtimes.registry import get_target
 from edgeyard.runtimes.saturation import CANNOT_SATURATE, may_saturate
-from edgeyard.runtimes.target import TARGETS
 from edgeyard.targets.openvino import backend as open_vino
 from tests import without_vnni
 from tests.calibration.test_calibration import prepared
@@ -109,7 +109,7 @@ def test_our_weights_run_exactly_on_the_fastest_kernels(target, tmp_path):
         model = prepared(g, g.Neg(random_layer(g)))
         shape, lowest = g.feeds["x0"].shape, -(seed % 2)
         feeds = [{"x0": np.float32(g.random.choice([1, 1, 1, lowest], shape))} for _ in range(10)]
-        converted = Quantiser(model, TARGETS[target].int8, lambda: feeds).convert()  # noqa: B023
+        converted = Quantiser(model, get_target(target).int8, lambda: feeds).convert()  # noqa: B023
         facts = saturation_facts(converted.graph)
         assert facts == CANNOT_SATURATE
         folder = write_bundle(tmp_path / str(seed), converted, feeds[0]["x0"], target, facts)
@@ -220,7 +220,7 @@ def test_only_neighbouring_weights_share_their_range_and_only_on_a_cpu(target):
     weight = np.float32([[1, 0, -1, 1], [1, 1, 0, 0]])
     model = prepared(g, g.Gemm(g.input(64, 4), weight, transB=1))
     feeds = [{"x0": np.float32(g.random.choice([-1, 1], (64, 4)))}]
-    (rounded,) = Quantiser(model, TARGETS[target].int8, lambda: feeds).weights.values()
+    (rounded,) = Quantiser(model, get_target(target).int8, lambda: feeds).weights.values()
     pair = 127 if target == "tensorrt" else 64
     assert rounded.whole[0].tolist() == [[127, 0, -127, 127], [pair, pair, 0, 0]]
 
@@ -230,7 +230,7 @@ def test_onnxruntime_leaves_a_kept_layer_in_float(tmp_path):
     x = g.input(1, 4, 8, 8)
     for channels in (4, 8, 8):
         x = g.Relu(g.conv(x, channels, 8))
-    model, rules = editable(g.model(g.conv(x, 8, 8))), TARGETS["onnxruntime"].int8
+    model, rules = editable(g.model(g.conv(x, 8, 8))), get_target("onnxruntime").int8
     converted = Quantiser(model, rules, lambda: [g.feeds], {}).convert(["block2/Conv"])
     graph, optimised = ir.to_proto(converted).SerializeToString(), tmp_path / "optimised.onnx"
     onnx_runtime.Session(graph, optimise=True, save_to=optimised, exact_int8=False)

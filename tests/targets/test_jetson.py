@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import edgeyard
-from edgeyard.bundle import CALIBRATION_CACHE, DLA_GRAPH, seal
+from edgeyard.bundle import seal
+from edgeyard.targets.tensorrt import CALIBRATION_CACHE, DLA_GRAPH
 from tests import fake_gpu, tiny
 
 X = tiny.sample()

@@ -29,7 +29,7 @@ from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, format_list
 from edgeyard.options import Size
 from edgeyard.runtimes.backend import Settings
-from edgeyard.runtimes.target import describe
+from edgeyard.runtimes.registry import get_target
 from edgeyard.storage import printable
 
 log = logging.getLogger("edgeyard")
@@ -64,7 +64,7 @@ def check(
         raise InputError("--eval and --score only apply to --min-accuracy. Add it.")
     time_limits = TimeLimits(max_p99_ms, min_fps, max_joules)
     here = machine.environment()
-    settings = Settings(threads, **run_options)
+    settings = Settings(threads, options=run_options)
     old, new = sides = _open([Path(baseline), Path(candidate)], here, settings, frame_size)
     limits, on_accuracy = [], None
     if min_accuracy is not None:
@@ -152,7 +152,7 @@ def _rounds(sides: Sequence[LiveRun | StoredRun], most: int) -> Iterator[float]:
     live = [side for side in sides if isinstance(side, LiveRun)]
     stored = [side for side in sides if isinstance(side, StoredRun)]
     # A device may open in only one process, or have no memory for two models.
-    together = all(describe(side.bundle.manifest.target).on_host for side in live)
+    together = all(get_target(side.bundle.manifest.target).on_host for side in live)
     # Two files give the same verdict each time.
     shuffle = order if live else random.Random(0)
     stretches = [side.stretches(most, shuffle) for side in stored]
@@ -189,7 +189,7 @@ def _profiles(
     live = [side for side in sides if isinstance(side, LiveRun) and side.bundle.manifest.layers]
     if len(live) < len(sides):
         return [], ["To see which modules grew, give two bundles."]
-    profiles = [profile(x.path, x.settings.threads, dla=run_options.get("dla")) for x in live]
+    profiles = [profile(x.path, x.settings.threads, **run_options) for x in live]
     reasons = {made.not_timed for made in profiles if made.not_timed}
     return profiles, [f"{reason} Modules are named by their MACs." for reason in reasons]
 

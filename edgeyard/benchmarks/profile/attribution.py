@@ -4,27 +4,18 @@ import itertools
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from edgeyard.benchmarks.profile.records import NO_MODULE
 from edgeyard.manifest import Layer
+from edgeyard.runtimes.backend import Kernel
 
 _WEIGHTED = re.compile("Conv|Gemm|MatMul")
-_LAYOUT_CHANGE = re.compile("Reorder|Reformatting CopyNode")
 # A convolution's bias, activation and quantisation all come within this many nodes of it.
 _LONGEST_FUSION = 12
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """One of a runtime's own layers."""
-
-    # Holds the names of the nodes or tensors that it was made from, in the runtime's own way.
-    name: str
-    kind: str = ""
-
-
 def module_of(layer: Layer) -> str:
+    """The path of the PyTorch module that a node came from."""
     # PyTorch's older exporter writes layer1.0.conv1 as /layer1/layer1.0/conv1.
     scopes = [scope for scope in layer.name.split("/")[:-1] if scope]
     pairs = itertools.pairwise([*scopes, ""])
@@ -32,12 +23,12 @@ def module_of(layer: Layer) -> str:
 
 
 def modules_of(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[str]:
-    """A fused kernel goes to its convolution or product. With several, to what holds them all."""
+    """Each kernel's module: that of its convolution or product, or the parent of several."""
     sources = _sources(kernels, layers)
     unclaimed = {index for index, layer in enumerate(layers) if layer.macs}.difference(*sources)
     # onnxruntime names a fused convolution after its activation's output.
     for kernel, found in sorted(zip(kernels, sources, strict=True), key=lambda pair: pair[1]):
-        if found and _WEIGHTED.search(kernel.kind) and not any(layers[i].macs for i in found):
+        if found and _WEIGHTED.search(kernel.op_type) and not any(layers[i].macs for i in found):
             last = found[0]
             if near := unclaimed.intersection(range(last - _LONGEST_FUSION, last)):
                 found[:] = [max(near, key=lambda i: (len(_shared([layers[i], layers[last]])), i))]
@@ -57,9 +48,9 @@ def _sources(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[list[in
     mention = re.compile(rf"(?<![\w./])(?:{longest_first})(?![^\W_])")
 
     def mentioned(kernel: Kernel) -> list[int]:
-        if _LAYOUT_CHANGE.match(kernel.kind or kernel.name):
+        if (kernel.op_type or kernel.name).startswith("Reorder"):
             return []
-        # TensorRT names a fused span by its two ends, as FIRST...LAST.
+        # A runtime may name a fused span by its two ends, as FIRST...LAST.
         found = sorted(positions[name] for name in mention.findall(kernel.name.replace("...", " ")))
         return list(range(found[0], found[-1] + 1)) if found and "..." in kernel.name else found
 

@@ -1,30 +1,45 @@
 """Profiling a bundle by the modules that its nodes came from."""
 
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 from edgeyard.benchmarks.machine import environment
-from edgeyard.benchmarks.profile.attribution import Kernel, module_of, modules_of
-from edgeyard.benchmarks.profile.profilers import MOST_RUNS, PROFILERS, Timed
+from edgeyard.benchmarks.profile.attribution import module_of, modules_of
 from edgeyard.benchmarks.profile.records import NO_MODULE, Block, Profile, grouped
-from edgeyard.benchmarks.profile.stages import STAGE_LIST, StageList
 from edgeyard.benchmarks.result_files import PathLike
 from edgeyard.bundle import GRAPH, Bundle
-from edgeyard.errors import InputError, PrerequisiteError
-from edgeyard.runtimes.backend import Settings
+from edgeyard.errors import InputError, PrerequisiteError, VerificationError
+from edgeyard.runtimes.backend import Backend, Kernel, Settings
+from edgeyard.runtimes.probe import probe_problem
+from edgeyard.runtimes.runner import checked_settings, open_backend, target_of
 
 log = logging.getLogger("edgeyard")
+SECONDS, FEWEST_RUNS, MOST_RUNS = 2.0, 5, 100
 
 
 def profile(
-    bundle: PathLike, threads: int | None = None, runs: int | None = None, dla: int | None = None
+    bundle: PathLike,
+    threads: int | None = None,
+    runs: int | None = None,
+    *values: Any,
+    **options: Any,
 ) -> Profile:
-    """Time, MACs and parameters by module. Where the target cannot be timed, it says why."""
+    """Time, MACs and parameters by module. Where the target cannot be timed, it says why.
+
+    The target's run options may be given by name, or as `values` in the order of its fields.
+    """
     if not 0 < (1 if runs is None else runs) <= MOST_RUNS or (threads is not None and threads < 1):
         raise InputError(f"Give --runs from 1 to {MOST_RUNS}, and --threads of 1 or more.")
     opened = Bundle.open(bundle)
-    manifest = opened.manifest
+    manifest, target = opened.manifest, target_of(opened)
+    names = target.run_options.model_fields
+    if any(value is not None for value in values[len(names) :]):
+        raise InputError(f"{opened.path} is for {target.name}, which takes fewer run options.")
+    options = dict(zip(names, values, strict=False)) | options
+    settings = checked_settings(opened, Settings(threads, profile=True, options=options))
     if not manifest.layers:
         raise InputError(f"{opened.path} does not list its layers. Export it again.")
     log.info("Profiling %s", opened.path)
@@ -32,19 +47,22 @@ def profile(
         Block(name=module_of(layer), nodes=1, macs=layer.macs, parameters=layer.parameters)
         for layer in manifest.layers
     ]
-    if STAGE_LIST in manifest.files:
+    if stages := list(target.stages(opened)):
         parts = _counting_from_zero(parts, "stages_on_engine", "stages_off_engine")
-        parts += _stages(opened)
+        parts += _stage_blocks(stages, opened)
     how: dict[str, Any]
     try:
-        timed = _time(opened, Settings(threads, dla=dla), runs)
+        if not target.has_profiler:
+            raise PrerequisiteError(f"The {target.name} target has no profiler.")
+        with closing(open_backend(opened, settings)) as backend:
+            runs, times = _time_layers(backend, opened, runs)
     except PrerequisiteError as error:
         how = {"not_timed": str(error)}
     else:
-        how = {"runtime": timed.runtime, "threads": timed.threads, "runs": timed.runs}
+        how = {"runtime": backend.description, "threads": backend.threads, "runs": runs}
         parts = _counting_from_zero(parts, "ms", "slowest_ms")
-        modules = modules_of(list(timed.ms), manifest.layers)
-        for name, ms in zip(modules, timed.ms.values(), strict=True):
+        modules = modules_of(list(times), manifest.layers)
+        for name, ms in zip(modules, times.values(), strict=True):
             parts.append(Block(name=name, ms=ms, slowest_ms=ms))
     return Profile(
         environment=environment(),
@@ -59,20 +77,27 @@ def profile(
     )
 
 
-def _time(bundle: Bundle, settings: Settings, runs: int | None) -> Timed:
-    target = bundle.manifest.target
-    if target not in PROFILERS:
-        raise PrerequisiteError(f"The {target} target has no profiler.")
-    return PROFILERS[target](bundle, settings, runs)
+def _time_layers(
+    backend: Backend, bundle: Bundle, runs: int | None
+) -> tuple[int, dict[Kernel, float]]:
+    """The number of runs, and each layer's milliseconds. The probe serves as the warm-up."""
+    if problem := probe_problem(backend, bundle):
+        raise VerificationError(
+            f"{bundle.path} is wrong on its probe here, so it was not profiled: {problem}. "
+            "Export it again on this machine to find the cause."
+        )
+    feeds, start = bundle.probe()[0], time.perf_counter()
+    backend.infer(feeds)
+    fitting = int(SECONDS / (time.perf_counter() - start))
+    runs = runs or min(max(fitting, FEWEST_RUNS), MOST_RUNS)
+    return runs, backend.layer_times(feeds, runs)
 
 
 def _counting_from_zero(parts: list[Block], *fields: str) -> list[Block]:
     return [part.model_copy(update=dict.fromkeys(fields, 0)) for part in parts]
 
 
-def _stages(bundle: Bundle) -> Iterator[Block]:
-    stages = StageList.validate_json(bundle.file(STAGE_LIST).read_bytes())
-    modules = modules_of([Kernel(stage.layer) for stage in stages], bundle.manifest.layers)
-    for name, stage in zip(modules, stages, strict=True):
-        on = int(stage.on_engine)
-        yield Block(name=name, stages_on_engine=on, stages_off_engine=1 - on)
+def _stage_blocks(stages: Sequence[tuple[str, bool]], bundle: Bundle) -> Iterator[Block]:
+    modules = modules_of([Kernel(tensor) for tensor, _ in stages], bundle.manifest.layers)
+    for name, (_, on_engine) in zip(modules, stages, strict=True):
+        yield Block(name=name, stages_on_engine=int(on_engine), stages_off_engine=1 - on_engine)

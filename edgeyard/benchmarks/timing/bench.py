@@ -98,7 +98,7 @@ def bench(
     duration = sustained if runs else replace(sustained, fewest=FEWEST_RUNS, most=MOST_RUNS)
     load = None if latency_only else SustainedLoad(sustained, fps, meter)
     opened, machine = list(map(Bundle.open, bundles)), environment()
-    settings = Settings(threads, **run_options)
+    settings = Settings(threads, options=run_options)
     if meter:
         require_readings(meter)
     timed: dict[int, BenchResult] = {}

@@ -1,7 +1,6 @@
 """One loaded bundle's timing, from frame in to answer out."""
 
 import logging
-from dataclasses import asdict
 
 import numpy as np
 
@@ -105,7 +104,7 @@ class BundleTimer:
     def device(self) -> Device | None:
         """What the backend knows of its accelerator, without times. None on a CPU."""
         facts = self.runner.backend.device_facts()
-        return None if facts is None else Device(**asdict(facts))
+        return None if facts is None else Device(**facts.record())
 
     def _time_device(self, runs: int, missing: dict[str, str]) -> Device | None:
         backend, feeds = self.runner.backend, self.runner.preprocess(self._inputs)

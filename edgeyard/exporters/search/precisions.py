@@ -28,13 +28,12 @@ from edgeyard.errors import (
     InconclusiveError,
     VerificationError,
 )
+from edgeyard.exporters.compiling import VariantJob
 from edgeyard.exporters.search.fastest import CandidateResult, OverBudget, Search
 from edgeyard.exporters.wish import Wish
 from edgeyard.manifest import Verification
 from edgeyard.passes.core import cost
 from edgeyard.runtimes.static_stage import StaticStage
-from edgeyard.targets.openvino.backend import has_bf16
-from edgeyard.targets.tensorrt.dla import offer_dla
 from edgeyard.tasks import frame_task, task_for
 from edgeyard.tasks.base import Inputs, Task
 from edgeyard.tasks.metrics.agreement import LIMITS
@@ -72,10 +71,21 @@ def set_precision(
         verdict = run.with_quick_resizing(verdict)
         assert verdict.check is not None
         cases = verdict.candidate.set_probe(verdict.check, cases)
-        dla = offer_dla(verdict.candidate, run.search, cases[0], base.path)
+        chosen, evaluate = verdict.candidate, run.search.evaluate if run.search.evaluator else None
+        graph = chosen.converter, chosen.kept, chosen.reduced.share
+        job = VariantJob(*graph, evaluate, cases[0], chosen.bundle.manifest, base.path)
+        variants = wish.target.add_variants(job)
         bundle = verdict.candidate.adopt(base.path)
-    verification = Verification(checks=(verdict.check, run.folds), accuracy=verdict.accuracy)
-    results = {"verification": verification, "attempts": tuple(run.search.attempts), **dla}
+    verification = Verification(
+        checks=(verdict.check, run.folds),
+        accuracy=verdict.accuracy,
+        not_checked=variants.not_checked,
+    )
+    results = {
+        "verification": verification,
+        "attempts": tuple(run.search.attempts),
+        **variants.manifest_fields,
+    }
     manifest = bundle.manifest.model_copy(update=results)
     return replace(bundle, manifest=manifest), verdict.candidate.reduced.model, cases
 
@@ -155,7 +165,7 @@ class _Run:
         obstacles = {name: self._doubt for name in others if self._doubt and name != "fp32"}
         if "int8" in others and not find_layers(self._model.graph):
             obstacles["int8"] = "the model has no layer for it"
-        if "bf16" in others and not has_bf16():
+        if "bf16" in others and wish.target.why_unavailable("bf16"):
             obstacles["bf16"] = "this CPU lacks it"
         for name, obstacle in obstacles.items():
             self.search.skip(name, f"not tried: {obstacle}")
@@ -170,7 +180,7 @@ class _Run:
         samples = min(self._most, len(self._calibration.indices))
         feeds = partial(self._feeds, self._calibration)
         floats = target.int8.floats if automatic else target.int8.floats[:1]
-        floats = tuple(kind for kind in floats if kind != "bf16" or has_bf16())
+        floats = tuple(kind for kind in floats if not target.why_unavailable(kind))
         forms: list[Approximation] = [(self._model, ())]
         # Only a measured gain and a measured cost can justify these.
         if automatic and target.on_host and self._measured:

@@ -9,7 +9,6 @@ from edgeyard.passes.lower.deform_conv import lower_deform_conv
 from edgeyard.passes.lower.einsum import lower_einsum
 from edgeyard.passes.lower.elementwise import lower_elementwise
 from edgeyard.passes.lower.grid_sample import lower_grid_sample
-from edgeyard.passes.lower.narrow_rows import narrow_rows
 from edgeyard.passes.lower.norms import lower_norms
 from edgeyard.passes.lower.opset import lower_opset
 from edgeyard.passes.lower.resize import lower_resize
@@ -31,6 +30,4 @@ def apply_lowerings(manager: PassManager, target: Target) -> None:
         for step in (fold_constants, simplify, linear_regions):
             manager.apply(step)
     # Not folded afterwards: compilers fuse these by their shape.
-    manager.apply(lower_elementwise(target))
-    manager.apply(narrow_rows(target))
-    manager.apply(lower_opset(target))
+    manager.apply(lower_elementwise(target), *target.passes(), lower_opset(target))

@@ -10,7 +10,7 @@ from typing import Any
 import depthai as dai
 import numpy as np
 
-from edgeyard.bundle import BLOB, Bundle, Tensors
+from edgeyard.bundle import Bundle, Tensors
 from edgeyard.errors import (
     DeviceError,
     InputError,
@@ -18,24 +18,27 @@ from edgeyard.errors import (
     VerificationError,
     first_line,
 )
-from edgeyard.runtimes import target as targets
 from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings
 from edgeyard.runtimes.probe import probe_problem
+from edgeyard.targets.oak import BLOB, MEMORY_BYTES, SHAVES, OakRunOptions
 from edgeyard.targets.oak.camera import add_camera
 
 ANSWER_TIMEOUT_S, RESTART_S = 20.0, 30.0
-# The camera's image processor keeps 3 of the 16.
-SHAVES, SHAVES_BESIDE_CAMERA = 16, 13
+# The camera's image processor keeps 3 of the 16 SHAVE cores.
+SHAVES_BESIDE_CAMERA = 13
 WARM_UP_ANSWERS = 5
 _FAULTS = (RuntimeError, dai.MessageQueue.QueueException)
 
 
-class Oak(Backend):
+class OakBackend(Backend):
+    """A blob on a device, where it has matched the bundle's probe."""
+
     processor, exclusive = "camera", True
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
-        self._bundle, self._with_camera, self._address = bundle, settings.camera, settings.device
-        if settings.camera and bundle.manifest.task is None:
+        options = OakRunOptions.parse(**settings.options)
+        self._bundle, self._with_camera, self._address = bundle, options.camera, options.device
+        if options.camera and bundle.manifest.task is None:
             raise InputError(f"{bundle.path} takes no frames. Give it .npz files, not the camera.")
         self._blob = bundle.file(BLOB)
         # The blob lacks the inputs that the graph does not use.
@@ -53,7 +56,7 @@ class Oak(Backend):
             int(manifest.target_facts[name])
             for name in ("shaves", "blob_bytes", "working_bytes", "input_bytes", "output_bytes")
         )
-        fits = blob + 2 * sum(each) <= (targets.describe(manifest.target).memory_bytes or 0)
+        fits = blob + 2 * sum(each) <= MEMORY_BYTES
         return 2 if fits and 2 * shaves <= (SHAVES_BESIDE_CAMERA if camera else SHAVES) else 1
 
     def _open(self) -> Any:
@@ -66,8 +69,7 @@ class Oak(Backend):
                 if time.monotonic() >= deadline:
                     raise PrerequisiteError(
                         f"No OAK could be opened ({first_line(error)}). `edgeyard doctor` checks "
-                        "the "
-                        "cable and the udev rule; `edgeyard run --emulate` needs no device."
+                        "the cable and the udev rule; `edgeyard run --emulate` needs no device."
                     ) from error
                 time.sleep(0.2)
 
@@ -211,6 +213,3 @@ class Oak(Backend):
         with self._sending, self._receiving:
             self._lost = "it was closed"
             self._disconnect()
-
-
-open_backend = Oak

@@ -11,31 +11,32 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.benchmarks.profile.stages import STAGE_LIST, StageList
-from edgeyard.bundle import BLOB, GRAPH, NN_ARCHIVE, Tensors
+from edgeyard.bundle import GRAPH, Tensors
 from edgeyard.errors import CompileError, needs_extra
-from edgeyard.exporters.compiling import Compiled, Job
+from edgeyard.exporters.compiling import Compiled, CompileJob
 from edgeyard.passes.core import cost
+from edgeyard.targets.oak import BLOB, MEMORY_BYTES, NN_ARCHIVE, STAGE_LIST
 from edgeyard.targets.oak.myriad import toolchain
 from edgeyard.targets.oak.myriad.blob import read_header, stamp_openvino_version
 from edgeyard.targets.oak.myriad.nn_archive import write_archive
-from edgeyard.targets.oak.myriad.process import Worker
-from edgeyard.targets.oak.myriad.stage_graph import read_stages
+from edgeyard.targets.oak.myriad.process import CompilerProcess
+from edgeyard.targets.oak.myriad.stage_graph import StageList, read_stages
 from edgeyard.verification.compare import compare
 
 log = logging.getLogger("edgeyard")
 _MIB = 2**20
 
 
-def compile_bundle(job: Job) -> Compiled:
-    _require_fits(job, 2 * cost.measure(job.model.graph).parameters, "Its weights alone take")
+def compile_bundle(job: CompileJob) -> Compiled:
+    """Add the blob, its archive and its list of stages to the bundle."""
+    _require_fits(2 * cost.measure(job.model.graph).parameters, "Its weights alone take")
     with tempfile.TemporaryDirectory() as scratch:
-        run = _Run(job, Path(scratch))
-        compiled = run.offline() if job.target.options["compiler"] == "offline" else run.online()
+        run = _Compilation(job, Path(scratch))
+        compiled = run.offline() if job.target.options.compiler == "offline" else run.online()
         header = read_header(run.blob)
         blob, working = header.blob_bytes / _MIB, header.working_bytes / _MIB
         parts = f"{blob:.1f} MiB of blob, {working:.1f} MiB of working memory"
-        _require_fits(job, header.device_bytes, f"By the compiler's figures ({parts}) it needs")
+        _require_fits(header.device_bytes, f"By the compiler's figures ({parts}) it needs")
         stamp_openvino_version(run.blob)
         if run.stage_graph.exists():  # blobconverter returns only the blob
             stages = StageList.dump_json(read_stages(run.stage_graph), indent=1)
@@ -51,23 +52,24 @@ def compile_bundle(job: Job) -> Compiled:
     )
 
 
-def _require_fits(job: Job, needed: int, lead: str) -> None:
-    limit = job.target.memory_bytes or 0
-    if needed > limit:
+def _require_fits(needed: int, lead: str) -> None:
+    if needed > MEMORY_BYTES:
         raise CompileError(
             f"The model is too large for the OAK-D. {lead} {needed / _MIB:.1f} MiB, and the "
-            f"device has {limit / _MIB:.1f} MiB. Lower the input's size, or use a smaller model."
+            f"device has {MEMORY_BYTES / _MIB:.1f} MiB. Lower the input's size, or use a smaller "
+            "model."
         )
 
 
 def device_type(dtype: np.dtype, floats: str = "float16") -> str:
+    """The type in which a tensor crosses to the device."""
     return floats if dtype.kind == "f" else "uint8" if dtype == np.uint8 else "int32"
 
 
-class _Run:
+class _Compilation:
     """One compilation, in a scratch folder."""
 
-    def __init__(self, job: Job, scratch: Path) -> None:
+    def __init__(self, job: CompileJob, scratch: Path) -> None:
         self.job, self.scratch, self.blob = job, scratch, scratch / BLOB
         self.stage_graph = scratch / "stages.xml"
         self.graph = (job.bundle.path / GRAPH).resolve()
@@ -82,12 +84,12 @@ class _Run:
             if spec.name not in unused
         }
 
-    def _start(self, action: str, **arguments: Any) -> Worker:
-        timeout = int(self.job.target.options["timeout"] or 0)
-        return Worker(action, self.scratch, timeout, graph=self.graph, **arguments)
+    def _start(self, action: str, **arguments: Any) -> CompilerProcess:
+        timeout = self.job.target.options.timeout
+        return CompilerProcess(action, self.scratch, timeout, graph=self.graph, **arguments)
 
-    def _start_compiling(self, action: str, **arguments: Any) -> Worker:
-        shaves = self.job.target.options["shaves"]
+    def _start_compiling(self, action: str, **arguments: Any) -> CompilerProcess:
+        shaves = self.job.target.options.shaves
         return self._start(action, types=self.types, shaves=shaves, blob=self.blob, **arguments)
 
     def offline(self) -> Compiled:
@@ -129,7 +131,7 @@ class _Run:
     def online(self) -> Compiled:
         with needs_extra("blobconverter"):
             importlib.import_module("blobconverter")
-        url = self.job.target.options["compiler_url"]
+        url = self.job.target.options.compiler_url
         log.info("Uploading the model to %s", url or "Luxonis's blobconverter service")
         with self._start_compiling("compile_online", url=url) as compiler:
             compiler.wait()

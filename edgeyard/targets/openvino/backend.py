@@ -14,7 +14,9 @@ from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import CompileError, first_line, needs_extra
 from edgeyard.manifest import Manifest
 from edgeyard.runtimes import compiled_cache, saturation
-from edgeyard.runtimes.backend import Backend, Settings
+from edgeyard.runtimes.backend import Backend, Kernel, Settings
+
+_BATCHES = 5
 
 
 def import_openvino() -> Any:
@@ -56,6 +58,7 @@ def _deform_conv(node: Any) -> Any:
 
 
 def has_bf16() -> bool:
+    """Whether OpenVINO can compute in bf16 on this CPU."""
     return "BF16" in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
@@ -101,8 +104,10 @@ def _compile(graph: Path, manifest: Manifest, config: dict[str, Any]) -> Any:
         ) from error
 
 
-class OpenVino(Backend):
-    def __init__(self, bundle: Bundle, settings: Settings, profile: bool = False) -> None:
+class OpenVinoBackend(Backend):
+    """One inference request, which calls take in turn."""
+
+    def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._ov = import_openvino()
         version = self._ov.get_version().partition("-")[0]
         self.description = f"OpenVINO {version}"
@@ -114,7 +119,7 @@ class OpenVino(Backend):
         config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": hint, "PERFORMANCE_HINT": "LATENCY"}
         # Pinning would put every runner in the program on the same cores.
         config["ENABLE_CPU_PINNING"] = False
-        config["PERF_COUNT"] = profile
+        config["PERF_COUNT"] = settings.profile
         if settings.threads:
             config["INFERENCE_NUM_THREADS"] = settings.threads
         if saturation.may_saturate(manifest) and kernels_saturate():
@@ -153,4 +158,31 @@ class OpenVino(Backend):
             }
 
 
-open_backend = OpenVino
+class ProfiledBackend(OpenVinoBackend):
+    """Counts its calls, since OpenVINO gives only each layer's mean over all of them."""
+
+    _calls = 0
+
+    def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
+        self._calls += 1
+        return super().infer(feeds)
+
+    def layer_times(self, feeds: Tensors, runs: int) -> dict[Kernel, float]:
+        # The first call is far the slowest. Differences between totals leave it out.
+        counts = sorted({self._calls + runs * batch // _BATCHES for batch in range(_BATCHES + 1)})
+        totals = []
+        for count in counts:
+            while self._calls < count:
+                self.infer(feeds)
+            layers = self.request.profiling_info
+            totals.append([count * 1000 * layer.real_time.total_seconds() for layer in layers])
+        medians = np.median(np.diff(totals, axis=0).T / np.diff(counts), axis=1).clip(0).tolist()
+        fused = {
+            op.get_friendly_name(): op.get_rt_info()["originalLayersNames"].astype(str)
+            for op in self.request.get_compiled_model().get_runtime_model().get_ops()
+        }
+        return {
+            Kernel(f"{layer.node_name},{fused.get(layer.node_name, '')}", layer.node_type): median
+            for layer, median in zip(layers, medians, strict=True)
+            if median
+        }

@@ -14,11 +14,18 @@ from typing import Any
 import numpy as np
 
 from edgeyard import storage
-from edgeyard.bundle import CALIBRATION_CACHE, DLA_GRAPH, GRAPH, Bundle, Tensors
+from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import InputError, PrerequisiteError, VerificationError, first_line
-from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings
+from edgeyard.runtimes.backend import Backend, DeviceFacts, Kernel, Settings
 from edgeyard.runtimes.probe import probe_problem
-from edgeyard.targets.tensorrt import cuda, engine_store
+from edgeyard.targets.tensorrt import (
+    CALIBRATION_CACHE,
+    DLA_GRAPH,
+    TensorRtRunOptions,
+    cuda,
+    engine_store,
+    fallback_note,
+)
 from edgeyard.targets.tensorrt.engine_builder import (
     Dla,
     build_engine,
@@ -33,27 +40,30 @@ _NOT_FALLBACK = ("DLA", "Reformat", "NoOp", "Constant")
 
 
 def import_tensorrt() -> ModuleType:
+    """The module, or an error that says where to get it."""
     try:
         return importlib.import_module("tensorrt")
     except ImportError as error:
         raise PrerequisiteError(
             f"TensorRT is not available ({first_line(error)}). On a Jetson, use JetPack's copy "
-            "from a "
-            "venv made with --system-site-packages. Elsewhere, `edgeyard run --emulate` shows "
-            "the bundle's answers."
+            "from a venv made with --system-site-packages. Elsewhere, `edgeyard run --emulate` "
+            "shows the bundle's answers."
         ) from error
 
 
-class TensorRt(Backend):
+class TensorRtBackend(Backend):
+    """An engine that has matched the bundle's probe, and a pool of execution contexts."""
+
     processor = "gpu"
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._trt = trt = import_tensorrt()
-        self._gpu, self._bundle, self._dla = cuda.open_gpu(), bundle, settings.dla
+        self._gpu, self._bundle = cuda.open_gpu(), bundle
+        self._dla = TensorRtRunOptions.parse(**settings.options).dla
         # Engines for one DLA core suit the other, so this leaves the core out.
         self._built_for = f"TensorRT {trt.__version__} on {self._gpu.name}"
         self.description = self._built_for + ("" if self._dla is None else f", DLA {self._dla}")
-        # One lane copies while the other computes. A DLA core has room for few contexts.
+        # One context copies while the other computes. A DLA core has room for few of them.
         self.contexts = 2 if self._dla is None else 1
         self._engine: Any = None
         self._owned = ExitStack()
@@ -131,41 +141,42 @@ class TensorRt(Backend):
             return False
         # A CUDA graph cannot hold work for the DLA.
         contexts = [
-            self._new_lane(self._owned, graph=self._dla is None) for _ in range(self.contexts)
+            self._new_context(self._owned, graph=self._dla is None) for _ in range(self.contexts)
         ]
         self._memory_mb = max(0, free - self._gpu.free_bytes()) / 1e6
         self._idle.get()
-        for lane in contexts:
-            self._idle.put(lane)
+        for execution in contexts:
+            self._idle.put(execution)
         return True
 
-    def _new_lane(self, owner: ExitStack, graph: bool) -> ExecutionContext:
+    def _new_context(self, owner: ExitStack, graph: bool) -> ExecutionContext:
         return ExecutionContext(self._trt, self._gpu, self._engine, owner, graph)
 
     @contextmanager
-    def _lane(self) -> Iterator[ExecutionContext]:
-        lane = self._idle.get()
+    def _idle_context(self) -> Iterator[ExecutionContext]:
+        execution = self._idle.get()
         try:
-            if lane is None:
+            if execution is None:
                 raise InputError("This runner is closed. Load the bundle again.")
             with self._gpu.current():
-                yield lane
+                yield execution
         finally:
-            self._idle.put(lane)
+            self._idle.put(execution)
 
     def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
-        with self._lane() as lane:
-            lane.run(feeds)
+        with self._idle_context() as execution:
+            execution.run(feeds)
             specs = self._bundle.manifest.outputs
-            return {spec.name: lane.outputs[spec.name].host.astype(spec.dtype) for spec in specs}
+            return {
+                spec.name: execution.outputs[spec.name].host.astype(spec.dtype) for spec in specs
+            }
 
     def stage_times(self, feeds: Tensors, runs: int) -> dict[str, list[float]]:
-        with self._lane() as lane:
-            timed = [lane.timed_run(feeds) for _ in range(runs)]
+        with self._idle_context() as execution:
+            timed = [execution.timed_run(feeds) for _ in range(runs)]
         return {stage: [run[stage] for run in timed] for stage in timed[0]}
 
-    def layer_times(self, feeds: Tensors, runs: int) -> dict[str, float]:
-        """Mean milliseconds by TensorRT's name for the layer, in the order that they run."""
+    def layer_times(self, feeds: Tensors, runs: int) -> dict[Kernel, float]:
         totals: Counter[str] = Counter()
 
         class Profiler(self._trt.IProfiler):  # type: ignore[name-defined]
@@ -173,22 +184,26 @@ class TensorRt(Backend):
                 totals[layer_name] += ms  # type: ignore[assignment]
 
         # A profiler slows its context for good, and sees nothing of a CUDA graph.
-        with self._lane(), ExitStack() as owner:
-            lane, profiler = self._new_lane(owner, graph=False), Profiler()
-            lane.context.profiler = profiler
+        with self._idle_context(), ExitStack() as owner:
+            execution, profiler = self._new_context(owner, graph=False), Profiler()
+            execution.context.profiler = profiler
             for _ in range(runs):
-                lane.run(feeds)
-        return {name: ms / runs for name, ms in totals.items()}
+                execution.run(feeds)
+        return {
+            Kernel(name, "Reorder" * name.startswith("Reformatting CopyNode")): ms / runs
+            for name, ms in totals.items()
+        }
 
     def device_facts(self) -> DeviceFacts:
-        fell_back: tuple[str, ...] = ()
-        if self._dla is not None:
-            with self._lane():
-                inspector = self._engine.create_engine_inspector()
-                listing = inspector.get_engine_information(self._trt.LayerInformationFormat.JSON)
-            layers = json.loads(listing)["Layers"]
-            fell_back = tuple(x["Name"] for x in layers if x["LayerType"] not in _NOT_FALLBACK)
-        return DeviceFacts(self._gpu.name, self._memory_mb, dla_core=self._dla, fell_back=fell_back)
+        if self._dla is None:
+            return DeviceFacts(self._gpu.name, self._memory_mb)
+        with self._idle_context():
+            inspector = self._engine.create_engine_inspector()
+            listing = inspector.get_engine_information(self._trt.LayerInformationFormat.JSON)
+        layers = json.loads(listing)["Layers"]
+        fell_back = tuple(x["Name"] for x in layers if x["LayerType"] not in _NOT_FALLBACK)
+        stored = {"dla_core": self._dla, "fell_back": fell_back}
+        return DeviceFacts(self._gpu.name, self._memory_mb, unit="DLA", stored=stored)
 
     def close(self) -> None:
         for _ in range(self.contexts):  # waits for the calls in progress
@@ -202,17 +217,14 @@ class TensorRt(Backend):
             self._idle.put(None)
 
 
-open_backend = TensorRt
-
-
-def build_ahead(bundle: Bundle, dla: int | None = None) -> tuple[Path, str, DeviceFacts]:
-    """Make sure that this GPU has its engine. Returns the file, and what it is for."""
-    if bundle.manifest.target != "tensorrt":
-        raise InputError(f"{bundle.path} is for {bundle.manifest.target}, and needs no build step.")
-    with closing(TensorRt(bundle, Settings(dla=dla))) as backend:
+def build_ahead(bundle: Bundle, settings: Settings) -> str:
+    """Make sure that this GPU has its engine, and say where that is."""
+    with closing(TensorRtBackend(bundle, settings)) as backend:
         if not engine_store.is_lasting(bundle, backend.engine_path):
             raise InputError(
                 f"The engine cannot be kept: neither {bundle.path} nor {storage.cache_path()} can "
                 "be written. Set EDGEYARD_CACHE to a folder that can."
             )
-        return backend.engine_path, backend.description, backend.device_facts()
+        ready = f"{backend.engine_path} is ready for {backend.description}"
+        dla = backend.device_facts().stored
+        return f"{ready}\n{fallback_note(dla['dla_core'], dla['fell_back'])}" if dla else ready

@@ -8,9 +8,9 @@ from typing import Any
 
 from edgeyard.bundle import GRAPH
 from edgeyard.errors import DeviceError, PrerequisiteError, VerificationError
-from edgeyard.exporters.compiling import Compiled, Job
+from edgeyard.exporters.compiling import Compiled, CompileJob
 from edgeyard.runtimes.backend import Settings
-from edgeyard.targets.tensorrt.backend import TensorRt
+from edgeyard.targets.tensorrt.backend import TensorRtBackend
 from edgeyard.targets.tensorrt.engine_builder import build_engine, logger_for
 from edgeyard.verification.compare import compare
 
@@ -20,7 +20,8 @@ _PRODUCT = re.compile(r"LayerType: (?:correlation|gemm), Inputs: .*?Datatype: (\
 _ON_THE_BOARD = "an engine on a GPU (`edgeyard build` makes and checks one on the board)"
 
 
-def compile_bundle(job: Job) -> Compiled:
+def compile_bundle(job: CompileJob) -> Compiled:
+    """Build an engine and verify it on every case, as far as this machine can."""
     try:
         return _build_and_check(job)
     except DeviceError as error:
@@ -30,10 +31,10 @@ def compile_bundle(job: Job) -> Compiled:
         ) from error
 
 
-def _build_and_check(job: Job) -> Compiled:
-    facts: dict[str, int | str] = {"jetpack": str(job.target.options["jetpack"])}
+def _build_and_check(job: CompileJob) -> Compiled:
+    facts: dict[str, int | str] = {"jetpack": job.target.options.jetpack}
     try:
-        backend = TensorRt(job.bundle, Settings())
+        backend = TensorRtBackend(job.bundle, Settings())
     except PrerequisiteError as reason:
         log.debug("No engine is built here: %s", reason)
         return _trial_build(job, facts)
@@ -43,7 +44,7 @@ def _build_and_check(job: Job) -> Compiled:
     return Compiled(facts, notes=(f"an engine, by {backend.description}",), checks=(check,))
 
 
-def _trial_build(job: Job, facts: dict[str, int | str]) -> Compiled:
+def _trial_build(job: CompileJob, facts: dict[str, int | str]) -> Compiled:
     """TensorRT-RTX builds with no GPU. It has no Orin target, so its engine is thrown away."""
     try:
         rtx = importlib.import_module("tensorrt_rtx_bindings")
@@ -62,5 +63,5 @@ def _trial_build(job: Job, facts: dict[str, int | str]) -> Compiled:
     note = f"a trial engine, not kept, by TensorRT-RTX {rtx.__version__}"
     if job.bundle.manifest.precision == "int8":  # a layer falls back to float with no warning
         inputs = [found[1] for line in logger_for(rtx).kernels if (found := _PRODUCT.search(line))]
-        note += f"; its log has {inputs.count('Int8Converter')} of {len(inputs)} layers' kernels in INT8"
+        note += f"; its log has {inputs.count('Int8')} of {len(inputs)} layers' kernels in INT8"
     return Compiled(facts, notes=(note,), not_checked=(_ON_THE_BOARD,))

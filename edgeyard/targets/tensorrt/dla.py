@@ -5,59 +5,55 @@ import struct
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.bundle import CALIBRATION_CACHE, DLA_GRAPH
 from edgeyard.calibration.converters import Int8Converter
 from edgeyard.calibration.layers import new_constant
-from edgeyard.exporters.search.candidates import Candidate
-from edgeyard.exporters.search.fastest import Search
+from edgeyard.exporters.compiling import Compiled, VariantJob
 from edgeyard.exporters.writing import save_graph
 from edgeyard.manifest import Attempt
 from edgeyard.runtimes import emulator
 from edgeyard.runtimes.probe import dithered, mean_of
+from edgeyard.targets.tensorrt import CALIBRATION_CACHE, DLA_GRAPH
 from edgeyard.tasks.metrics.agreement import disagreement, part_errors, rules_of
-from edgeyard.verification.compare import Case
 from edgeyard.verification.tolerances import allowing, excluding_dead
 
 _CACHE_HEADER = "TRT-8602-EntropyCalibration2"
 
 
-def offer_dla(candidate: Candidate, search: Search, probe: Case, folder: Path) -> dict[str, Any]:
-    """Write the DLA's form into `folder` unless it misses the budget.
-
-    Returns the manifest's fields: the verdict, if there are samples to judge by, and the rules.
-    """
-    converter, manifest = candidate.converter, candidate.bundle.manifest
-    if not (isinstance(converter, Int8Converter) and converter.target.int8.cache):
-        return {}
+def add_dla_graph(job: VariantJob) -> Compiled:
+    """Write the DLA's form of an INT8 graph, unless it misses the budget or the probe."""
+    converter, manifest, probe, folder = job.converter, job.manifest, job.probe, job.folder
+    if not isinstance(converter, Int8Converter):
+        return Compiled()
     logging.getLogger("edgeyard").info("Testing the DLA's form")
-    model, scales = converter.without_nodes(candidate.kept)
+    model, scales = converter.without_nodes(job.kept)
     with closing(emulator.session(quantised_everywhere(model, scales))) as session:
-        accuracy, problem = search.evaluate(session.infer) if search.evaluator else (None, None)
+        accuracy, problem = job.evaluate(session.infer) if job.evaluate else (None, None)
         outputs = mean_of([*map(session.infer, dithered(probe.feeds, probe.runs))])
     noise = part_errors(outputs, probe.expected, rules := rules_of(manifest.outputs))
     widened = allowing(replace(probe, rules=rules), noise, manifest.tolerance)
     rules = dict(excluding_dead(widened, manifest.tolerance, "int8")[0].rules)
     if not problem and (wrong := disagreement(outputs, probe.expected, manifest.tolerance, rules)):
         problem = f"on the probe, {wrong}"
-    verdict = Attempt(
+    attempt = Attempt(
         precision="int8",
-        kept=len(candidate.kept),
-        reduced_share=candidate.reduced.share,
+        kept=len(job.kept),
+        reduced_share=job.reduced_share,
         accuracy=accuracy,
         outcome=problem or "holds",
     )
     if problem:
-        return {"dla": verdict}
+        return Compiled(manifest_fields={"dla": attempt})
     save_graph(model, folder / DLA_GRAPH, manifest.model.untrained)
     lines = [f"{name}: {struct.pack('>f', scale).hex()}" for name, scale in scales.items()]
     (folder / CALIBRATION_CACHE).write_text("\n".join([_CACHE_HEADER, *lines, ""]), "utf-8")
-    return {"dla": verdict if accuracy else None, "dla_rules": rules}
+    if accuracy:
+        return Compiled(manifest_fields={"dla": attempt, "dla_rules": rules})
+    unchecked = ("the budget on a DLA, which quantises every tensor",)
+    return Compiled(not_checked=unchecked, manifest_fields={"dla_rules": rules})
 
 
 def quantised_everywhere(model: ir.Model, scales: Mapping[str, float]) -> ir.Model:

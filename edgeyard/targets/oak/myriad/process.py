@@ -14,8 +14,8 @@ COMMAND = [sys.executable, "-m", "edgeyard.targets.oak.myriad.worker"]
 _SOURCE_LINE = re.compile(r"(\[ \w+ \]\s*)?\S+\.[ch]pp:\d+")
 
 
-class Worker:
-    """Starts at once. Leaving the `with` block stops it."""
+class CompilerProcess:
+    """One action of `worker.py`, started at once. Leaving the `with` block stops it."""
 
     def __init__(self, action: str, scratch: Path, timeout: float, **arguments: Any) -> None:
         self._timeout = timeout
@@ -48,7 +48,7 @@ class Worker:
             cause = first_line(_SOURCE_LINE.sub("", message), 4) if aborted else first_line(last[0])
             raise CompileError(f"The MyriadX compiler failed: {cause}")
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> "CompilerProcess":
         return self
 
     def __exit__(self, *exception: object) -> None:

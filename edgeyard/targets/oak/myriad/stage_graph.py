@@ -3,11 +3,25 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from edgeyard.benchmarks.profile.stages import Stage
+from pydantic import TypeAdapter
+
+from edgeyard.manifest import Record
+
+
+class Stage(Record):
+    """One step of a blob, as the bundle's list holds it."""
+
+    # The tensor that it helps to compute.
+    layer: str
+    kind: str
+    on_engine: bool
+
+
+StageList = TypeAdapter(list[Stage])
 
 
 def read_stages(graph: Path) -> list[Stage]:
-    """Those that run, in order. The rest, such as crops and reshapes, only rename memory."""
+    """The stages that run, in order. The rest, such as crops and reshapes, move no data."""
     stages = {}
     for layer in ElementTree.parse(graph).iterfind("layers/layer[data]"):
         (facts,) = (data.attrib for data in layer.iterfind("data"))

@@ -1,0 +1,54 @@
+"""Whether this machine can export for TensorRT and run it."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from edgeyard.benchmarks import sysfs
+from edgeyard.errors import PrerequisiteError
+from edgeyard.reports.doctor import Gap, require_export
+from edgeyard.targets.tensorrt import CUDA_RUNTIMES, cuda, jetson
+from edgeyard.targets.tensorrt.backend import import_tensorrt
+
+
+def checks() -> dict[str, Callable[[], str | None]]:
+    """The checks for `edgeyard doctor`. Steady timing is listed only where a Jetson lacks it."""
+    unsteady = jetson.release() and not jetson.clocks_pinned()
+    usual = {"export for tensorrt": _export, "run on tensorrt": _run}
+    return {**usual, **({"steady timing": _unsteady} if unsteady else {})}
+
+
+def _export() -> str | None:
+    require_export()
+    if find_spec("tensorrt") or find_spec("tensorrt_rtx_bindings"):
+        return None
+    return "with no trial build, which the 'tensorrt-check' extra adds"
+
+
+def _run() -> str:
+    try:
+        version = import_tensorrt().__version__
+    except PrerequisiteError:
+        if not jetson.release():
+            step = "on a Jetson, use --host; with a desktop GPU, pip install tensorrt"
+        elif sysfs.find("usr/lib/python3*/dist-packages/tensorrt"):
+            step = "/usr/bin/python3 -m venv --system-site-packages venv && venv/bin/pip install ."
+            raise Gap(f"{sys.executable} does not see JetPack's TensorRT", step) from None
+        else:
+            step = "sudo apt install nvidia-jetpack"
+        raise Gap("TensorRT is not installed", step) from None
+    try:
+        return f"TensorRT {version} on {cuda.open_gpu().name}"
+    except PrerequisiteError as error:
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            raise Gap("there is no NVIDIA driver", "install the GPU's driver") from None
+        runtimes = [path.name for path in sysfs.find(CUDA_RUNTIMES)] or ["libcudart.so.12"]
+        step = f"pip install '{jetson.cuda_bindings_for(runtimes)}'"
+        raise Gap(str(error).partition(". ")[0], step) from None
+
+
+def _unsteady() -> None:
+    raise Gap("the clocks follow the load", "sudo jetson_clocks")
