@@ -1,5 +1,4 @@
-"""Cross-layer equalisation: scaling the weights around a tensor so its channels have similar
-ranges.
+"""Cross-layer equalisation: scaling weights so that a tensor's channels have similar ranges.
 
 A tensor has a single INT8 scale, so a channel with a small range would get only a few levels. The
 rewrite is exact, since f(s·x) = s·f(x) for every operator that a scale s > 0 is moved across.
