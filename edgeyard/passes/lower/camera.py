@@ -6,6 +6,7 @@ import onnx_ir as ir
 from edgeyard.manifest import TaskSpec
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Changes, Pass
+from edgeyard.tasks import uint8_inputs
 
 
 def camera_inputs(task: TaskSpec) -> Pass:
@@ -18,7 +19,7 @@ def camera_inputs(task: TaskSpec) -> Pass:
     def run(model: ir.Model) -> Changes:
         edit = Editor(model)
         for index, old in enumerate(list(model.graph.inputs)):
-            if old.name not in ("image", "imu"):
+            if old.name not in uint8_inputs(task):
                 continue
             edit.anchor = model.graph[0]
             interleaved = old.name == "image" and frame.layout == "rgb-interleaved"

@@ -205,7 +205,7 @@ def test_norm_after_conv_transpose(group):
     assert operators(g.folded(g.Mul(g.norm(y, 6), 3.0))) == {"ConvTranspose": 1}
 
 
-def test_open_batch_and_size_stay_open():
+def test_dynamic_dimensions_stay_dynamic():
     g = Graph()
     x = g.input(2, 4, 6, 7, declared=("N", 4, "H", "W"))
     folded = g.folded(g.Add(g.norm(g.conv(x, 4, 4), 4), g.conv(x, 4, 4, (1, 1))))

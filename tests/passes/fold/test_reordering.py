@@ -14,7 +14,7 @@ def order(model):
     return [node.op_type for node in model.graph.node]
 
 
-def test_per_pixel_work_goes_before_a_nearest_enlargement():
+def test_per_pixel_work_goes_before_a_nearest_upsampling():
     g = Graph()
     large = g.enlarge(g.input(1, 16, 3, 4), 8)
     y = g.Mul(
@@ -24,14 +24,14 @@ def test_per_pixel_work_goes_before_a_nearest_enlargement():
     assert macs_left(g, y) == 2 * 16 * 32 * 3 * 4
 
 
-def test_only_linear_work_goes_before_a_bilinear_enlargement():
+def test_only_linear_work_goes_before_a_bilinear_upsampling():
     g = Graph()
     y = g.Relu(g.conv(g.enlarge(g.input(1, 32, 4, 4), 4, "linear"), 32, 8, (1, 1)))
     assert order(g.folded(y)) == ["Conv", "Resize", "Relu"]
     assert "not linear" in g.reasons(y)
 
 
-def test_widening_stays_after_an_enlargement_where_that_is_cheaper():
+def test_widening_stays_after_an_upsampling_where_that_is_cheaper():
     g = Graph()
     y = g.conv(g.enlarge(g.input(1, 2, 8, 8), 2, "linear"), 2, 64, (1, 1))
     assert order(g.folded(y)) == ["Resize", "Conv"]
@@ -48,7 +48,7 @@ def test_a_constant_that_varies_over_the_map_stays_after_it():
     "attributes",
     [{}, {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}],
 )
-def test_3x3_over_repeated_pixels_needs_four_ninths(factor, attributes):
+def test_3x3_after_nearest_upsampling_needs_four_ninths(factor, attributes):
     g = Graph()
     y = g.conv(g.enlarge(g.input(1, 64, 20, 24), factor, **attributes), 64, 32)
     assert order(g.folded(y)) == ["Conv", "DepthToSpace", "Slice"]
@@ -61,7 +61,7 @@ def test_pixels_repeated_unevenly_are_left():
     assert order(g.folded(g.conv(large, 64, 32))) == ["Resize", "Conv"]
 
 
-def test_convolution_splits_over_a_concatenation_with_an_enlarged_part():
+def test_convolution_splits_over_a_concatenation_with_an_upsampled_part():
     g = Graph()
     parts = (g.input(1, 16, 32, 32), g.input(1, 1, 32, 32), g.enlarge(g.input(1, 64, 16, 16), 2))
     y = g.conv(g.Concat(*parts, axis=1), 81, 32)
