@@ -16,7 +16,7 @@ _MOST_IN_14_BITS = 2**14 - 1
 
 @dataclass
 class BitDepth:
-    """Scales the frames of one data set alike. How bright a frame is never sets its scale.
+    """Scales all the frames of a data set by one factor, never by a frame's own brightness.
 
     `bits` is the user's --bit-depth. `survey` gives frames from all over the set, to tell a dark
     16-bit frame from one that uses fewer bits.
@@ -30,7 +30,7 @@ class BitDepth:
             raise InputError(f"--bit-depth is from 8 to 16, not {self.bits}.")
 
     def to_uint8(self, levels: np.ndarray, path: Path, white: int | None = None) -> np.ndarray:
-        """`white` is the level of white, where the file states it."""
+        """Scale a frame to 8 bits. `white` is its white level, if the file states one."""
         if levels.dtype == np.uint8 and white in (None, 255):
             return levels
         low, high = levels.min(), levels.max()

@@ -7,7 +7,7 @@ from edgeyard.data.tables import name_key
 
 
 class ClassNames:
-    """Finds a class by its name, whatever the case and spaces. A name that fits two fits none."""
+    """Finds a class by name, ignoring case and spaces. An ambiguous name matches no class."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._count = len(names)
@@ -21,7 +21,7 @@ class ClassNames:
         return self._exact.get(name, self._loose.get(name_key(name)))
 
     def by_name_or_index(self, text: str, decimal_mark: str) -> int | None:
-        """The same, or the index that `text` spells. Classes named 1, 2, 3 go by name alone."""
+        """The class that `text` names, or else indexes. Numbered classes match only by name."""
         if (named := self.by_name(text)) is not None:
             return named
         try:

@@ -18,15 +18,15 @@ _OPENCV = {
     "linear": cv2.INTER_LINEAR,
     "area": cv2.INTER_AREA,
 }
-# A resized frame of more than this many crops is cut down first.
+# A frame that would be resized to this many times the crop's area is cut down first.
 _MOST_CROPPED = 16
-# In pixels, for the widest filter.
+# The radius of the widest resampling filter, in pixels.
 _FILTER_REACH = 3
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The resized frame, and where its corner lies on the model's input. Negative is cropped."""
+    """The resized frame's size, and its corner on the model's input. Negative means cropped."""
 
     height: int
     width: int
@@ -35,6 +35,7 @@ class Placement:
 
 
 def checked(image: Any) -> np.ndarray:
+    """The image as an array, which must be uint8 RGB."""
     frame = np.asarray(image)
     if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or frame.size == 0:
         raise InputError(
@@ -45,6 +46,7 @@ def checked(image: Any) -> np.ndarray:
 
 
 def placement(shape: tuple[int, ...], spec: FrameSpec) -> Placement:
+    """Where a frame of `shape` lies on the model's input, after a stretch, letterbox or crop."""
     height, width = spec.size
     tall, wide = int(height / spec.crop_fraction), int(width / spec.crop_fraction)
     if spec.fit != "stretch":
@@ -54,7 +56,7 @@ def placement(shape: tuple[int, ...], spec: FrameSpec) -> Placement:
 
 
 def fit(frame: np.ndarray, spec: FrameSpec, interpolation: str = "", fill: int = 0) -> np.ndarray:
-    """A frame or a mask at the model's size. A letterbox's bars hold `fill`."""
+    """Resize a frame or a mask to the model's size. A letterbox's bars are set to `fill`."""
     place = placement(frame.shape, spec)
     if place.height * place.width > _MOST_CROPPED * spec.size[0] * spec.size[1]:
         frame, place = _near_the_crop(frame, place, spec.size)
@@ -72,7 +74,7 @@ def fit(frame: np.ndarray, spec: FrameSpec, interpolation: str = "", fill: int =
 def _near_the_crop(
     frame: np.ndarray, place: Placement, size: tuple[int, int]
 ) -> tuple[np.ndarray, Placement]:
-    """The part of a long thin frame that the crop shows. Resized whole, it could fill memory."""
+    """Cut a long thin frame down to what the crop shows. Resizing it whole could fill memory."""
 
     def along(have: int, resized: int, corner: int, want: int) -> tuple[slice, int, int]:
         scale = resized / have
@@ -105,12 +107,12 @@ def _resize(frame: np.ndarray, place: Placement, interpolation: str) -> np.ndarr
             frame = cv2.resize(frame, halved, interpolation=cv2.INTER_LINEAR)
         interpolation = "linear"
     if interpolation == "area" and (frame.shape[0] < place.height or frame.shape[1] < place.width):
-        interpolation = "linear"  # OpenCV's area method enlarges in blocks
+        interpolation = "linear"  # OpenCV's area method upsamples in blocks
     return cv2.resize(frame, size, interpolation=_OPENCV[interpolation])
 
 
 def to_frame(plane: np.ndarray, shape: tuple[int, ...], spec: FrameSpec) -> np.ndarray:
-    """Enlarge one map over the model's input bilinearly, onto the frame's own pixels."""
+    """Resize a map over the model's input bilinearly to the frame, without a letterbox's bars."""
     place = placement(shape, spec)
     if (place.height, place.width) != spec.size:
         whole = cv2.resize(plane, spec.size[::-1], interpolation=cv2.INTER_LINEAR)
@@ -119,12 +121,13 @@ def to_frame(plane: np.ndarray, shape: tuple[int, ...], spec: FrameSpec) -> np.n
 
 
 def to_layout(frame: np.ndarray, layout: ImageLayout) -> np.ndarray:
+    """An (H, W, 3) RGB frame as a batch of one, in the graph's layout."""
     arranged = frame.transpose(2, 0, 1)[::-1] if layout == "bgr-planar" else frame
     return np.ascontiguousarray(arranged)[None]
 
 
 def generated(size: tuple[int, int]) -> np.ndarray:
-    """Coloured patches with grain. Grey or flat frames would hide swapped channels and shifts."""
+    """A test frame of noisy coloured patches, in which swapped channels and shifts show."""
     random = np.random.RandomState(0)
     patches = random.randint(32, 224, (6, 8, 3)).astype(np.uint8)
     frame = cv2.resize(patches, size[::-1], interpolation=cv2.INTER_NEAREST)

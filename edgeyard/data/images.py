@@ -18,7 +18,7 @@ from edgeyard.errors import InputError
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 MOST_PIXELS = 80 * 10**6
 _IMAGE_SUFFIXES = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})+$", re.IGNORECASE)
-# The kind, then the width, the height and the level of white, with comments anywhere between.
+# The format, width, height and white level, with comments anywhere between them.
 _NETPBM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\r\n]*[\r\n])+(\d{1,9})){3}")
 _BITS_PER_SAMPLE, _MAX_SAMPLE_VALUE = 258, 281
 _WHITE_16 = 2**16 - 1
@@ -27,7 +27,7 @@ FrameReader = Callable[[str, tuple[int, ...]], Any]
 
 
 def files_by_name(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
-    """The folder's files of those kinds, in order, by name without suffix. Hidden ones are left."""
+    """The folder's files with those suffixes, sorted and keyed by stem. Hidden ones are skipped."""
     files: dict[str, Path] = {}
     for path in sorted(folder.iterdir()):
         if path.suffix.lower() in suffixes and not path.name.startswith(".") and path.is_file():
@@ -40,7 +40,7 @@ def files_by_name(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
 def by_frame(
     path: Path, suffixes: Sequence[str], read: Callable[[Path], Any], what: str
 ) -> FrameReader:
-    """From a folder, the file named as each frame. A single file serves every frame."""
+    """A reader of the file in `path` named after each frame. A single file serves all frames."""
     if not path.is_dir():
         contents = read(path)
         return lambda name, shape: contents
@@ -55,14 +55,14 @@ def by_frame(
 
 
 def read_frame(path: Path, depth: BitDepth | None = None) -> np.ndarray:
-    """Upright uint8 RGB, whatever the file's depth, channels and EXIF rotation."""
+    """Read an image as upright uint8 RGB, whatever its depth, channels and EXIF rotation."""
     levels, white = read_levels(path)
     frame = (depth or BitDepth()).to_uint8(levels, path, white)
     return cv2.cvtColor(frame, cv2.COLOR_GRAY2RGB if frame.ndim == 2 else cv2.COLOR_BGR2RGB)
 
 
 def read_levels(path: Path) -> tuple[np.ndarray, int | None]:
-    """Upright grey or BGR at the file's own depth, and the level of white if the file states it."""
+    """Read upright grey or BGR at the file's own depth, with its white level if it states one."""
     contents, header = _open(path)
     if header and _is_misread_by_opencv(header):
         with _decoding(path):
@@ -72,7 +72,7 @@ def read_levels(path: Path) -> tuple[np.ndarray, int | None]:
 
 
 def read_mask(path: Path) -> np.ndarray:
-    """0 and 1, from a file of 0 and 1 or of black and white. Halfway ignores JPEG's ringing."""
+    """Read a binary mask as 0 and 1. The threshold is half its maximum, to ignore JPEG noise."""
     contents, header = _open(path)
     _require_opaque(path, header)
     levels = _decode(path, contents, cv2.IMREAD_GRAYSCALE)
@@ -126,7 +126,9 @@ def _decoding(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, SyntaxError, TypeError, ValueError, cv2.error) as error:
-        raise InputError(f"{path} is not a whole image. Copy it again, or remove it.") from error
+        raise InputError(
+            f"{path} is damaged or is not an image. Copy it again, or remove it."
+        ) from error
 
 
 def _decode(path: Path, contents: bytes, colour: int = cv2.IMREAD_ANYCOLOR) -> np.ndarray:
@@ -146,7 +148,7 @@ def _require_opaque(path: Path, header: Image.Image | None) -> None:
 
 
 def _stated_white(contents: bytes, header: Any, levels: np.ndarray) -> int | None:
-    """None where the file says no more than how wide its samples are."""
+    """The white level that the file states, or None if it states only its sample width."""
     white = 0
     if netpbm := _NETPBM_HEADER.match(contents):
         white = int(netpbm[2])
@@ -164,7 +166,7 @@ def _stated_white(contents: bytes, header: Any, levels: np.ndarray) -> int | Non
 
 
 def _is_misread_by_opencv(header: Image.Image) -> bool:
-    """It darkens a TIFF's colours by their alpha, and version 4 ignores a WebP's rotation."""
+    """OpenCV multiplies a TIFF's colours by alpha, and version 4 ignores a WebP's rotation."""
     if header.format == "TIFF":
         return header.mode == "RGBA" and _tiff_bits(header) == 8
     return header.format == "WEBP" and "exif" in header.info
@@ -175,7 +177,7 @@ def _tiff_bits(header: Any) -> int:
 
 
 def _png_white(contents: bytes, levels: np.ndarray) -> int | None:
-    """By the standard, samples fill 16 bits whatever sBIT says. Cameras often leave them low."""
+    """The white level from sBIT. Samples should fill 16 bits, but cameras often leave them low."""
     chunk = re.search(rb"\0\0\0[\1-\4]sBIT([\1-\17])", contents[: contents.find(b"IDAT")])
     if not chunk:
         return None
@@ -195,8 +197,8 @@ def without_suffix(name: str) -> str:
 
 
 def frame_key(name: str) -> str:
-    """One spelling for the ways in which a table can name a frame."""
+    """Normalise a frame's name, so that the ways in which tables spell it compare equal."""
     stem = without_suffix(name)
-    # Spreadsheets drop leading zeros, and pandas adds ".0". A Mac stores accents apart.
+    # Spreadsheets drop leading zeros, and pandas adds ".0". macOS decomposes accents.
     number = re.fullmatch(r"0*(\d+)(?:[.,]0)?", stem)
     return number[1] if number else unicodedata.normalize("NFC", stem)

@@ -1,4 +1,4 @@
-"""`run.json`, which proves which files in a folder `edgeyard run` wrote."""
+"""`run.json`, which lists the files in a folder that `edgeyard run` wrote."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 from edgeyard import storage
 from edgeyard.data import images
 from edgeyard.errors import InputError
-from edgeyard.storage import folders
+from edgeyard.storage import folders, versioned
 
 RECORD = "run.json"
 _FORMAT, _VERSION = "edgeyard-run", 2
@@ -22,12 +22,8 @@ def write_record(folder: Path, fields: Mapping[str, Any], kept: Mapping[str, str
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
-    """None if the folder has no record of a run. One of version 1 has no `files`."""
-    try:
-        record = json.loads(folders.current(folder, RECORD).read_bytes())
-    except (OSError, ValueError):
-        return None
-    return record if isinstance(record, dict) and record.get("format") == _FORMAT else None
+    """The folder's record of a run, or None. A record of version 1 has no `files`."""
+    return versioned.find_fields(folders.current(folder, RECORD), _FORMAT)
 
 
 def unchanged_files(folder: Path, under: str = "") -> set[str]:

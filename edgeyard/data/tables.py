@@ -17,22 +17,25 @@ _NUMBERED = [
 ]
 # The names that tables give to the column that says which frame a row is for.
 FRAME_ALIASES = dict.fromkeys((*_FRAME_COLUMNS, *_NUMBERED), "frame")
-# A spreadsheet's summary row holds numbers, and is no measurement.
+# A spreadsheet's summary row holds numbers, but is not data.
 _SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum|average|mean", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a table, with its cells by column name."""
+
     path: Path
     line: int
     cells: Mapping[str, str]
     decimal_mark: str
 
     def number(self, column: str) -> float:
+        """The cell in that column as a finite number."""
         text = self.cells[column]
         if self.decimal_mark == "," and "." in text:
             raise InputError(
-                f"{self.path}, line {self.line}: {column} is '{text}', whose point may part "
+                f"{self.path}, line {self.line}: {column} is '{text}', whose point may separate "
                 "thousands. Leave such points out, or save the file with commas between its cells."
             )
         try:
@@ -47,7 +50,7 @@ class Row:
 
 
 def name_key(name: str) -> str:
-    """One spelling for a name, whatever its case and whatever parts its words."""
+    """Normalise a name's case, and remove the spaces, hyphens and underscores between its words."""
     return re.sub(
         r"(?<=\w)[\s_-]+(?=\w)", "", unicodedata.normalize("NFKC", name).strip()
     ).casefold()
@@ -80,7 +83,7 @@ def read_table(
 
 
 def _decimal_mark(text: str) -> str:
-    """Spreadsheets turn to semicolons where the comma is the decimal mark, and 1.234 is 1234."""
+    """The decimal mark of a file with semicolons: a comma, unless a cell shows it is a point."""
     pointed = re.finditer(
         r'(?:^|;)[ "]*[-+\u2212]?(\d*\.\d+(?:[eE][-+]?\d+)?)[ "]*(?=;|$)', text, re.M
     )
@@ -116,6 +119,6 @@ def _rows(
 
 
 def inert(cell: object) -> object:
-    """Keep a spreadsheet from running a file's or a class's name as a formula."""
+    """Escape a cell, so that a spreadsheet cannot run a file's or a class's name as a formula."""
     risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if risky else cell

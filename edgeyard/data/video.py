@@ -1,4 +1,4 @@
-"""Decoding a video file, whole or not at all."""
+"""Decoding a video file. A damaged file is refused, never read in part."""
 
 import itertools
 import logging
@@ -21,7 +21,7 @@ _ONLY_THIS_FILE = {
     "format_whitelist": "avi,h264,hevc,m4v,matroska,mov,mpeg,mpegts,mpegvideo",
     "protocol_whitelist": "none",
 }
-# By default a decoder paints over what it cannot read.
+# By default a decoder conceals errors.
 _STRICT = {"err_detect": "crccheck+bitstream+buffer+explode"}
 # H.264 and H.265 escape their zeros, so a run of them can only be padding before a start code.
 _ZEROS = bytes(64)
@@ -30,7 +30,7 @@ _TS_PACKET_BYTES = (188, 192, 204)
 # In H.273's numbers: PQ and HLG, which look washed out until they are mapped to BT.709.
 _HDR_CURVES, _TO_SDR = (16, 18), {"dst_color_trc": 1, "dst_color_primaries": 1}
 _TRIAL_PACKETS = 6
-# An MPEG-4 packet this short says "the same again", and decodes to nothing.
+# An MPEG-4 packet this short repeats the previous frame, and decodes to nothing.
 _EMPTY_MPEG4_BYTES = 8
 
 
@@ -43,7 +43,7 @@ class Video:
             raise self._damaged("it is empty")
         packets, one_frame_each = self._survey()
         with self._open() as stream:
-            # Fields stored apart, or a start cut from a longer video, show in the first packets.
+            # The first packets show whether fields are stored apart, or the start was cut off.
             trial = list(itertools.islice(self._packets(stream), _TRIAL_PACKETS))
             shown = sum(not packet.is_discard for packet in trial)
             decoded = list(self._decode(stream, trial))
@@ -76,7 +76,7 @@ class Video:
             raise self._damaged(f"{index + 1} of its {self.count} frames decode")
 
     def _survey(self) -> tuple[int, bool]:
-        """Check the container and the packets. Gives their number, and whether each is a frame."""
+        """Check the container and its packets. Returns their count, and if each is one frame."""
         with _logged_errors() as errors, self._open() as stream:
             codec, demuxer = stream.codec_context.name, stream.container.format.name
             self.fps = float(stream.guessed_rate or 25)
@@ -124,7 +124,7 @@ class Video:
             raise self._damaged(error.strerror or first_line(error)) from error
 
     def _packets(self, stream: Any, warn: bool = False) -> Iterator[Any]:
-        """From the first key frame on: a recording can join a stream between two."""
+        """The packets from the first key frame on, since a recording can start before one."""
         started = False
         for number, packet in enumerate(stream.container.demux(stream)):
             if packet.is_corrupt:
@@ -174,7 +174,7 @@ def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
 def _is_cut(codec: str, headers: bytes | None, key: bytes, last: bytes) -> bool:
     """Whether the last frame of a bare stream, which states no lengths, lacks its end.
 
-    Decoders make up what is missing. Only then do bytes added to the frame change its pixels.
+    Decoders conceal a missing end. But appended bytes change the pixels only if it is missing.
     """
     import av
 

@@ -13,14 +13,16 @@ STRIDES = (4, 8, 16, 32)
 
 
 class Backbone(nn.Module):
+    """An image encoder. `channels` are the widths of its four stages."""
+
     channels: Sequence[int]
     name: str
     options: dict[str, object]
 
     def load_pretrained(self) -> None:
-        """ImageNet weights, from timm's hub or from torchvision's."""
-        asked = {"pretrained": True} if self.name.startswith("timm/") else {"weights": "DEFAULT"}
-        self.load_state_dict(create_backbone(self.name, **self.options | asked).state_dict())
+        """Load ImageNet weights, from timm's hub or from torchvision's."""
+        trained = {"pretrained": True} if self.name.startswith("timm/") else {"weights": "DEFAULT"}
+        self.load_state_dict(create_backbone(self.name, **self.options | trained).state_dict())
 
 
 class ResNetStages(Backbone):
@@ -70,6 +72,8 @@ class SequentialStages(Backbone):
 
 
 class TimmStages(Backbone):
+    """Any timm model that can return its feature maps."""
+
     def __init__(self, name: str, **options: object) -> None:
         super().__init__()
         with torch.device("meta"):
@@ -86,7 +90,7 @@ class TimmStages(Backbone):
 
 
 def create_backbone(name: str, **options: object) -> Backbone:
-    """`timm/NAME`, or a torchvision classifier's name."""
+    """Build the encoder `timm/NAME`, or the one in the torchvision classifier of that name."""
     try:
         backbone = _stages(name, options)
     except (AssertionError, KeyError, TypeError, ValueError, RuntimeError) as error:

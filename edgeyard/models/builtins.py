@@ -11,10 +11,12 @@ _WASR = "https://github.com/lojzezust/WaSR/releases/download/weights"
 
 @dataclass(frozen=True)
 class Builtin:
+    """A built-in model. `network` is its class as "module:name"; `published` its weights' URL."""
+
     summary: str
     network: str
     task: TaskSpec
-    # What the name itself decides. All other arguments of the network are options.
+    # The network's arguments that the model's name decides. The others are the user's options.
     fixed: Mapping[str, object] = field(default_factory=dict)
     published: str | None = None
     defaults: Mapping[str, object] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""From any name of a PyTorch model to the module, its weights, and a card that describes them."""
+"""Building a PyTorch model from its name, with its weights and a card that describes it."""
 
 import difflib
 import inspect
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from pydantic import Field, ValidationError
+from pydantic import Field
 from torch import nn
 
 from edgeyard import storage
@@ -23,15 +23,14 @@ from edgeyard.models.module_tree import named_modules, parameters, set_training
 from edgeyard.models.state_dicts import load_state
 from edgeyard.models.user_code import call_factory
 from edgeyard.models.weight_identity import WeightSamples, checksums, sample_weights, still_holds
+from edgeyard.storage import versioned
 from edgeyard.tasks.settings import numbered_classes
-
-CHECKPOINT_FORMAT_VERSION = 1
 
 
 class RecordedModel(Record):
-    """What a checkpoint holds under the key "edgeyard"."""
+    """The description of its model that a checkpoint holds under the key "edgeyard"."""
 
-    format_version: int
+    format_version: int = 1
     model: str
     options: dict[str, Any] = Field(default_factory=dict)
     task: TaskSpec | None = None
@@ -41,13 +40,13 @@ class RecordedModel(Record):
 
 @dataclass(frozen=True)
 class Card:
-    """What export needs to know beyond the module itself."""
+    """What export needs to know about a module: its origin, task and example inputs."""
 
     origin: Origin
     task: TaskSpec | None = None
     example_inputs: Any = None
     fingerprint: str = ""
-    # Some of an untrained model's weights, to know them again after a change of type.
+    # A sample of an untrained model's weights, to recognise them even after a cast.
     random_weights: WeightSamples = ()
     tokenizer: str | None = None
 
@@ -63,7 +62,7 @@ def create_model(
     """Build a model in training form and eval mode, and load `weights` into it strictly.
 
     `name` is a built-in name, `timm/NAME`, `FILE.py:callable`, `package.module:callable` or a
-    checkpoint that records its model. `weights` is a file, an address, or "published".
+    checkpoint that records its model. `weights` is a file, a URL, or "published".
     """
     name, weights = os.fspath(name), weights and os.fspath(weights)
     recorded = contents = None
@@ -94,8 +93,8 @@ def create_model(
     if recorded:
         card = replace(card, task=recorded.task or card.task, tokenizer=recorded.tokenizer)
     set_training(model, False)
-    drawn = sample_weights(model) if card.origin.untrained else ()
-    model.edgeyard_card = replace(card, fingerprint=_fingerprint(model), random_weights=drawn)
+    sampled = sample_weights(model) if card.origin.untrained else ()
+    model.edgeyard_card = replace(card, fingerprint=_fingerprint(model), random_weights=sampled)
     return model
 
 
@@ -111,11 +110,8 @@ def card_of(model: nn.Module) -> Card:
         for _, module in named_modules(model)
         if (part := vars(module).get("edgeyard_card"))
     )
-    name, options, weights = (
-        card.origin.name,
-        card.origin.options,
-        None if untrained else "in memory",
-    )
+    name, options = card.origin.name, card.origin.options
+    weights = None if untrained else "in memory"
     origin = Origin(name=name, options=options, weights=weights, untrained=untrained)
     return replace(card, origin=origin)
 
@@ -136,7 +132,7 @@ def _load(
     with local_copy(weights, keep=published) as path:
         took_ema = load_state(model, contents or read_checkpoint(path), ema, key)
         digest = storage.sha256(path)
-    # Only the file's name: its folder or its address's query may be private.
+    # Only the file's name: its folder or its URL's query may be private.
     shown = storage.printable(Path(weights.partition("?")[0]).name)
     facts = {"weights": shown, "weights_sha256": digest, "ema": took_ema, "untrained": False}
     return origin.model_copy(update=facts)
@@ -146,15 +142,14 @@ def builtin_options(name: str) -> dict[str, Any]:
     """A built-in model's options, with their defaults."""
     builtin = BUILTINS[name]
     takes = inspect.signature(pkgutil.resolve_name(builtin.network)).parameters
-    return {o: p.default for o, p in takes.items() if o not in builtin.fixed} | dict(
-        builtin.defaults
-    )
+    defaults = {option: x.default for option, x in takes.items() if option not in builtin.fixed}
+    return {**defaults, **builtin.defaults}
 
 
 def options_for(
     name: str, options: Mapping[str, Any], classes: Sized | None, size: Sequence[int] | None
 ) -> dict[str, Any]:
-    """With those that --classes and --size imply."""
+    """The model's options, with those added that --classes and --size imply."""
     options, takes = dict(options), builtin_options(name) if name in BUILTINS else ()
     if classes and ("num_classes" in takes or name.startswith("timm/")):
         if len(classes) == 1:
@@ -183,7 +178,7 @@ def _builtin(name: str, options: dict[str, Any]) -> tuple[nn.Module, Card]:
     if options.get("num_classes", len(task["classes"])) != len(task["classes"]):
         task["classes"] = numbered_classes(options["num_classes"])
     task["frame"]["size"] = options.get("size", task["frame"]["size"])
-    task["radar"] = options.get("radar", task["radar"])
+    task |= {name: options[name] for name in options.keys() & task.keys()}
     model = pkgutil.resolve_name(builtin.network)(**builtin.fixed, **defaults | options)
     origin = Origin(name=name, options=options, untrained=True)
     return model, Card(origin, TaskSpec.model_validate(task))
@@ -244,14 +239,7 @@ def _recorded_model(path: Path, checkpoint: Any) -> RecordedModel:
             f"{path} does not record its model. Name the model: edgeyard export MODEL "
             f"--weights {path}"
         )
-    if record.get("format_version") != CHECKPOINT_FORMAT_VERSION:
-        raise InputError(f"{path} is in a checkpoint format from a newer edgeyard. Upgrade it.")
-    try:
-        recorded = RecordedModel.model_validate(record)
-    except ValidationError as error:
-        raise InputError(
-            f"{path} records its model wrongly: {first_line(error, 3)} Save it again."
-        ) from None
+    recorded = versioned.validate(record, RecordedModel, path, "Save it again.")
     name = recorded.model
     # Any other name would let the file choose code to import.
     if name not in BUILTINS and not (name.startswith("timm/") and ":" not in name):

@@ -43,7 +43,7 @@ def _inert_for(name: str) -> type:
 
 
 def read_checkpoint(path: Path) -> Any:
-    """The file's contents, with everything but tensors and plain values left inert."""
+    """The file's contents. Anything but tensors and plain values is replaced by an `Inert`."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Check the path of the weights.")
     try:
@@ -76,7 +76,7 @@ def _read_pickle(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-# Files from before PyTorch 1.6 are not archives, so their names cannot be listed ahead.
+# Files from before PyTorch 1.6 are not archives, so their globals cannot be listed first.
 _COMMON_IN_OLD_FILES = (
     "argparse.Namespace",
     "numpy.core.multiarray.scalar",
@@ -87,7 +87,7 @@ _COMMON_IN_OLD_FILES = (
 
 @contextmanager
 def local_copy(weights: str, keep: bool) -> Iterator[Path]:
-    """The file at a path or an address. Only an address that never changes may be kept."""
+    """A local path for the file at a path or a URL. `keep` caches it, for a URL that is fixed."""
     if not weights.startswith(("http://", "https://")):
         yield Path(weights)
         return
@@ -112,6 +112,5 @@ def _download(url: str, path: Path) -> None:
     except (OSError, http.client.HTTPException) as error:
         raise InputError(
             f"Could not download {url.partition('?')[0]} ({first_line(error)}). Fetch it another "
-            "way, "
-            "and give the file to --weights."
+            "way, and give the file to --weights."
         ) from error

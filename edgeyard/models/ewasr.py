@@ -33,7 +33,7 @@ class SemanticInjection(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Takes the stages deepest first, the order in which the checkpoints number them."""
+    """eWaSR's decoder. It takes the stages deepest first, as the checkpoints number them."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Decoder(nn.Module):
 
 
 class EWaSR(nn.Module):
-    """A normalised RGB image and its horizon mask in, logits at a quarter of its size out."""
+    """Takes a normalised RGB image and its horizon mask. Gives logits at a quarter of the size."""
 
     def __init__(
         self,

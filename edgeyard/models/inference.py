@@ -12,6 +12,8 @@ from edgeyard.tasks.base import Inputs
 
 
 class Eager:
+    """A checkpoint's model and task, run in PyTorch's eager mode."""
+
     def __init__(self, name: str, threads: int | None = None) -> None:
         self._model = create_model(name)
         card = card_of(self._model)
@@ -23,6 +25,7 @@ class Eager:
             torch.set_num_threads(threads)
 
     def outputs(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        """The model's raw outputs for one sample, under the task's names for them."""
         feeds = {name: torch.tensor(x) for name, x in self.task.source_inputs(inputs).items()}
         with torch.no_grad():
             results = pytree.tree_leaves(self._model(feeds.pop("image"), **feeds))

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 
 def global_mean(features: Tensor) -> Tensor:
+    """Global average pooling, to (N, C, 1, 1)."""
     return features.mean((2, 3), keepdim=True)
 
 
@@ -18,7 +19,7 @@ def with_horizon(features: Tensor, imu: Tensor | None) -> Tensor:
 
 
 class AttentionRefinement(nn.Module):
-    """ARM: weighs each channel by what the whole map holds."""
+    """ARM: scales each channel by a gate computed from the map's global average."""
 
     def __init__(self, channels: int, last: bool = False) -> None:
         super().__init__()

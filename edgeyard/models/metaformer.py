@@ -12,6 +12,8 @@ from edgeyard.models.maritime import AttentionRefinement
 
 
 class ChannelMixer(nn.Module):
+    """C: channel attention."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.arm = AttentionRefinement(channels)
@@ -21,6 +23,8 @@ class ChannelMixer(nn.Module):
 
 
 class SpatialMixer(nn.Module):
+    """S: spatial attention, from each pixel's mean and maximum over the channels."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(2, 1, 3, padding=1, bias=False)
@@ -31,6 +35,8 @@ class SpatialMixer(nn.Module):
 
 
 class PoolingMixer(nn.Module):
+    """P: PoolFormer's average pooling, minus the input."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
 
@@ -39,6 +45,8 @@ class PoolingMixer(nn.Module):
 
 
 class AttentionMixer(nn.Module):
+    """A: multi-head self-attention over the pixels."""
+
     HEAD_CHANNELS = 32
 
     def __init__(self, channels: int) -> None:
@@ -65,6 +73,8 @@ MIXERS: dict[str, Callable[[int], nn.Module]] = {
 
 
 class MetaformerBlock(nn.Module):
+    """A token mixer and an MLP, each with a norm, a layer scale and a residual connection."""
+
     def __init__(self, channels: int, mixer: str) -> None:
         super().__init__()
         self.layer_scale_1 = nn.Parameter(torch.full((channels,), 1e-5))
@@ -86,8 +96,10 @@ class MetaformerBlock(nn.Module):
 
 
 def metaformers(channels: int, letters: str | None) -> nn.Sequential:
-    """One block for each letter."""
+    """A sequence of blocks, with the mixer that each letter names."""
     letters = str(letters or "")
     if not set(letters) <= set(MIXERS):
-        raise InputError(f"'{letters}' is not a row of mixers. Use the letters {''.join(MIXERS)}.")
+        raise InputError(
+            f"'{letters}' is not a sequence of mixers. Use the letters {''.join(MIXERS)}."
+        )
     return nn.Sequential(*(MetaformerBlock(channels, letter) for letter in letters))

@@ -1,4 +1,4 @@
-"""Walking a module without its own methods, which an attribute such as `modules` can hide."""
+"""Walking a module without its own methods, since a user's attribute can shadow those."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from torch import nn
 
 
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Each module once, with its path."""
+    """Each submodule once, with its path."""
     found, seen = [("", model)], {id(model)}
     for path, module in found:
         for name, child in module._modules.items():
@@ -19,13 +19,13 @@ def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def parameters(model: nn.Module) -> list[torch.Tensor]:
-    """Those of every module."""
+    """The parameters of the model and all its submodules."""
     owned = (module._parameters.values() for _, module in named_modules(model))
     return [tensor for tensors in owned for tensor in tensors if tensor is not None]
 
 
 def buffers(model: nn.Module, saved_only: bool = False) -> list[torch.Tensor]:
-    """Those of every module, or only those that a state dict holds."""
+    """The buffers of the model and all its submodules, or only those in its state dict."""
     return [
         tensor
         for _, module in named_modules(model)
@@ -35,7 +35,7 @@ def buffers(model: nn.Module, saved_only: bool = False) -> list[torch.Tensor]:
 
 
 def set_training(model: nn.Module, training: bool) -> None:
-    """As `model.train(training)`, which a model may extend, wherever that can be called."""
+    """Call `train()` or `eval()`, or set the flags directly if an attribute shadows those."""
     modules = [module for _, module in named_modules(model)]
     flagged = [module for module in modules if isinstance(module.training, int)]
     hidden = any(vars(module).keys() & {"children", "eval", "train"} for module in modules)
@@ -50,7 +50,7 @@ def set_training(model: nn.Module, training: bool) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, and afterwards each module's own mode again."""
+    """Put the model in eval mode, and restore each submodule's own mode afterwards."""
     modes = [(module, module.training) for _, module in named_modules(model)]
     was_training = model.training is True
     set_training(model, False)

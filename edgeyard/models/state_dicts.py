@@ -38,7 +38,7 @@ def load_state(model: nn.Module, checkpoint: Any, ema: bool = True, key: str | N
 
 
 def _plain(name: str) -> str:
-    """`torch.compile` inserts this name wherever it wrapped a module."""
+    """The name without the `_orig_mod.` that `torch.compile` inserts."""
     return re.sub(r"(^|\.)(_orig_mod\.)+", r"\1", name)
 
 
@@ -52,7 +52,7 @@ def _tensors(node: Any, prefix: str = "", depth: int = 0) -> Iterator[tuple[str,
 
 
 def _copies(stored: State, wanted: State) -> dict[str, State]:
-    """Each complete copy of the model's weights, by the prefix under which it stands."""
+    """Each complete copy of the model's weights, by its prefix."""
     needed = {name for name in wanted if not name.endswith("num_batches_tracked")}
     hits: Counter[str] = Counter()
     for name in stored:
@@ -61,7 +61,7 @@ def _copies(stored: State, wanted: State) -> dict[str, State]:
     complete = [prefix for prefix, count in hits.items() if count == len(needed)]
     if not complete:
         raise InputError(_mismatch(_under(hits.most_common(1)[0][0], stored, []), needed, wanted))
-    # A sub-module can repeat the layout of a small model, and is no copy of it.
+    # A sub-module can repeat the layout of a small model, without being a copy of it.
     outermost = [
         prefix
         for prefix in complete
@@ -106,8 +106,8 @@ def _require_same_tensors(state: State, wanted: State) -> None:
         if state[name].shape != wanted[name].shape:
             raise InputError(
                 f"'{name}' is {list(state[name].shape)} in the checkpoint and "
-                f"{list(wanted[name].shape)} in the model. Check the model's name (with or "
-                "without IMU), --classes and the --set options."
+                f"{list(wanted[name].shape)} in the model. Check the model's name and variant, "
+                "--classes and the --set options."
             )
         if state[name].isnan().any():
             raise InputError(f"'{name}' holds NaN: the training diverged. Use an earlier file.")
@@ -134,7 +134,7 @@ def _mismatch(state: State, needed: set[str], wanted: State) -> str:
 
 
 def _folded(training: list[str], folded: list[str]) -> bool:
-    """Whether BatchNorms on one side stand against biases, and no BatchNorm, on the other."""
+    """Whether `training` has BatchNorms, and `folded` has only biases in their place."""
     return (
         any(name.endswith("running_var") for name in training)
         and not any(name.endswith("running_var") for name in folded)

@@ -22,7 +22,7 @@ def call_factory(name: str, options: dict[str, Any]) -> tuple[nn.Module, Any]:
         if not isinstance(made, nn.Module):
             made = made(**options)
     except Exception as error:
-        raise InputError(f"{name} failed: {explain(error)}. Mend it, and export again.") from error
+        raise InputError(f"{name} failed: {explain(error)}. Fix it, and export again.") from error
     model, examples = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, nn.Module):
         raise InputError(
@@ -33,7 +33,7 @@ def call_factory(name: str, options: dict[str, Any]) -> tuple[nn.Module, Any]:
 
 
 def explain(error: BaseException) -> str:
-    """An error from the user's code, with the last line of theirs that it passed through."""
+    """Describe an error in the user's code, with the last line of that code in its traceback."""
     theirs = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

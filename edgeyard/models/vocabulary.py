@@ -1,4 +1,4 @@
-"""The tokenizer of a model that takes a prompt."""
+"""Finding the tokenizer of a model that takes text."""
 
 from pathlib import Path
 

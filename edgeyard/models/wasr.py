@@ -13,7 +13,7 @@ WIDE_DILATIONS = (6, 12, 18, 24)
 
 
 class FeatureFusion(nn.Module):
-    """FFM: joins two maps and weighs the result's channels."""
+    """FFM: concatenates two maps, and applies channel attention to the result."""
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
@@ -45,6 +45,8 @@ class AtrousPyramid(nn.Module):
 
 
 class PlainDecoder(nn.Module):
+    """WaSR's decoder without the IMU."""
+
     def __init__(self, channels: Sequence[int], num_classes: int) -> None:
         super().__init__()
         c1, c2, _, c4 = channels
@@ -59,6 +61,8 @@ class PlainDecoder(nn.Module):
 
 
 class HorizonDecoder(nn.Module):
+    """WaSR's decoder with the IMU. `light` upsamples the stages of an undilated encoder."""
+
     def __init__(self, channels: Sequence[int], num_classes: int, light: bool) -> None:
         super().__init__()
         c1, c2, c3, c4 = channels
@@ -75,17 +79,17 @@ class HorizonDecoder(nn.Module):
     def forward(self, stages: list[Tensor], imu: Tensor | None) -> Tensor:
         c1, c2, _, c4 = stages
         deep = self.ffm1(self.arm1(with_horizon(c4, imu)), self.aspp1(c4))
-        mixed = self._enlarge(deep, c2) + self.arm2(with_horizon(c2, imu))
-        return self.aspp(self.ffm(with_horizon(c1, imu), self._enlarge(mixed, c1)))
+        mixed = self._upsample(deep, c2) + self.arm2(with_horizon(c2, imu))
+        return self.aspp(self.ffm(with_horizon(c1, imu), self._upsample(mixed, c1)))
 
-    def _enlarge(self, x: Tensor, like: Tensor) -> Tensor:
+    def _upsample(self, x: Tensor, like: Tensor) -> Tensor:
         if not self.light:
             return x
         return functional.interpolate(x, like.shape[2:], mode="bilinear", align_corners=True)
 
 
 class WaSR(nn.Module):
-    """A normalised RGB image and its horizon mask in, logits at a quarter of its size out."""
+    """Takes a normalised RGB image and its horizon mask. Gives logits at a quarter of the size."""
 
     def __init__(self, imu: bool = True, depth: int = 101, num_classes: int = 3) -> None:
         super().__init__()

@@ -12,21 +12,21 @@ _SAMPLED = 32
 
 
 def checksums(model: nn.Module) -> list[int]:
-    """One for all the values of each saved tensor, whatever its device, layout or exact type."""
+    """A checksum of each saved tensor, independent of its device, layout and float type."""
     tensors = _readable([*parameters(model), *buffers(model, saved_only=True)])
     plain = (x.to("cpu", torch.float32 if x.is_floating_point() else None) for x in tensors)
     return [zlib.crc32(x.contiguous().numpy().reshape(-1).data) for x in plain]
 
 
 def sample_weights(model: nn.Module) -> WeightSamples:
-    """A few values from all over each weight matrix. Biases and statistics train no model."""
+    """A few evenly spaced values of each weight matrix. Biases and statistics are left out."""
     tensors = _readable(parameters(model))
     flat = (x.flatten() for x in [x for x in tensors if x.ndim > 1] or tensors)
     return tuple(tuple(x[:: len(x) // _SAMPLED + 1].float().tolist()) for x in flat)
 
 
 def still_holds(model: nn.Module, samples: WeightSamples) -> bool:
-    """Whether the model's weights are those sampled, or only rounded to a shorter float."""
+    """Whether the model's weights are those sampled, at most rounded to FP16 or BF16."""
     now = sample_weights(model) if samples else ()
     if not samples or list(map(len, now)) != list(map(len, samples)):
         return False

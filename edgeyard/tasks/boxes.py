@@ -15,7 +15,7 @@ from edgeyard.tasks.metrics.forecast import Forecaster
 from edgeyard.tasks.outputs import OutputFolder
 
 MOST_BOXES = 100
-# AP ranks boxes by score, so it also takes those that the bundle's answer leaves out.
+# AP ranks boxes by score, so scoring also takes boxes below --min-score.
 LEAST_SCORED = 0.01
 HIGHLIGHT = (255, 64, 64)
 
@@ -60,7 +60,7 @@ class BoxTask(FrameTask):
     def _on_frame(
         self, corners: np.ndarray, shape: tuple[int, ...], **columns: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """From (N, 2, 2) corners on the model's input to left, top, right, bottom on the frame."""
+        """Map (N, 2, 2) corners on the model's input to left, top, right, bottom on the frame."""
         place = frames.placement(shape, self.spec.frame)
         within = (corners - (place.left, place.top)) / (place.width, place.height)
         boxes = (within.clip(0, 1) * shape[1::-1]).reshape(-1, 4).astype(np.float32)

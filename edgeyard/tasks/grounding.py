@@ -97,7 +97,7 @@ class Grounding(BoxTask):
     def as_truth(self, outputs: Tensors, inputs: Inputs, weighed: bool) -> dict[str, Any]:
         truth = super().as_truth(outputs, inputs, weighed)
         if weighed:
-            truth["lead"] = abs(self._margin(outputs, np.shape(inputs["image"])))
+            truth["margin"] = abs(self._margin(outputs, np.shape(inputs["image"])))
         return truth
 
     def save(self, folder: OutputFolder, name: str, inputs: Inputs, answer: Tensors) -> None:

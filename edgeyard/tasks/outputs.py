@@ -23,14 +23,14 @@ from edgeyard.storage import folders
 log = logging.getLogger("edgeyard")
 # Obstacles black, water red and sky green.
 _MODS_BGR = np.array([(0, 0, 0), (0, 0, 255), (0, 255, 0)], np.uint8)
-# The fields of a record that say what gave the answers.
+# Two runs with the same values in these fields of run.json came from the same model.
 _MAKER = ("bundle_id", "emulated")
 
 
 class OutputFolder:
-    """Stages answers, which take the place of the last run's when its `with` block succeeds.
+    """Stages a run's answers. They replace the last run's when the `with` block succeeds.
 
-    `note` says what a reader must know of them, and goes on each. A `live` run cannot be repeated.
+    `note` is a warning to put on every answer. A `live` run, from a camera, cannot be repeated.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class OutputFolder:
                 if error is None:
                     self._publish(complete=True)
                 else:
-                    with suppress(OSError, InputError):  # the first error is the one to tell
+                    with suppress(OSError, InputError):  # report the original error instead
                         self._keep_unfinished()
 
     def _publish(self, complete: bool) -> None:
@@ -92,7 +92,7 @@ class OutputFolder:
         write_record(self._stage, {**self._record, "note": self.note, "complete": complete}, kept)
 
     def _keep_unfinished(self) -> None:
-        """A failed run replaces nothing. Its answers are kept where they need not."""
+        """Keep a failed run's answers, if that replaces no earlier run."""
         if read_record(self.path) is None:
             self._publish(complete=False)
             log.info("The answers so far are in %s", self.path)
@@ -114,7 +114,7 @@ class OutputFolder:
             raise
 
     def _claim(self, name: str) -> Path:
-        """Where to stage that file. Raises if it would harm a file that no run wrote."""
+        """The path to stage that file at. Raises if it would replace a file that no run wrote."""
         staged = self._stage / name
         if staged.parent not in self._folders:
             if staged.parent != self._stage:
@@ -139,6 +139,7 @@ class OutputFolder:
             self._claim(name).write_bytes(contents)
 
     def save_mask(self, name: str, mask: np.ndarray) -> None:
+        """Write `masks/NAME.png`."""
         if not self.note:  # OpenCV is three times as fast, but cannot write text
             return self._save(f"masks/{name}.png", cv2.imencode(".png", mask)[1])
         text, encoded = PngImagePlugin.PngInfo(), io.BytesIO()
@@ -147,6 +148,7 @@ class OutputFolder:
         self._save(f"masks/{name}.png", encoded.getbuffer())
 
     def save_overlay(self, name: str, picture: np.ndarray) -> None:
+        """Write an RGB picture as `overlays/NAME.jpg`, or append it to `overlay.mp4`."""
         picture = cv2.cvtColor(picture, cv2.COLOR_RGB2BGR)
         if self.note:
             cv2.rectangle(picture, (0, 0), (picture.shape[1], 18), (0, 0, 0), cv2.FILLED)
@@ -166,15 +168,18 @@ class OutputFolder:
             self._video.add(picture)
 
     def save_for_mods(self, sequence: str, name: str, mask: np.ndarray) -> None:
+        """Write a mask in the MODS evaluator's layout and colours."""
         self._mods = f"mods/{sequence}/"
         self._save(f"{self._mods}{name}.png", cv2.imencode(".png", _MODS_BGR[mask])[1])
 
     def save_arrays(self, name: str, arrays: Tensors) -> None:
+        """Write `outputs/NAME.npz`."""
         contents: dict[str, Any] = dict(arrays)
         with self._guarded(file := f"outputs/{name}.npz"):
             np.savez(self._claim(file), **contents)
 
     def add_rows(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        """Append rows to `predictions.csv`. The first call writes `columns` as its header."""
         note = [self.note] if self.note else []
         with self._guarded("predictions.csv"):
             if self._table is None:

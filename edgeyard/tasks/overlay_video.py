@@ -14,7 +14,7 @@ _QUALITY = {"qmin": "4", "qmax": "4"}
 
 
 class OverlayVideo:
-    """Takes its size from the first picture, and scales those of another size to it.
+    """An MP4 writer. The first picture sets the size, and later ones are scaled to it.
 
     It writes through a Python file, so any name will do and a full disk raises `OSError`.
     """
@@ -35,5 +35,6 @@ class OverlayVideo:
         self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(picture, "bgr24")))
 
     def close(self) -> None:
+        """Flush the encoder and finish the file."""
         with self._container:
             self._container.mux(self._stream.encode(None))

@@ -87,7 +87,7 @@ class Segmentation(FrameTask):
                 best = np.maximum(best, upsampled)
             if logits.min() >= 0 and logits.max() <= 1:
                 best, second = to_logits(np.array([best, second]), is_softmax(logits))
-            truth |= {"lead": best - second, "sure": sure_pixels(best - second)}
+            truth |= {"margin": best - second, "sure": sure_pixels(best - second)}
         return truth
 
     def _planes(self, outputs: Tensors) -> np.ndarray:

@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from edgeyard.errors import InputError
 from edgeyard.manifest import FrameSpec, TaskSpec
 
-# Pixels from 0 to 1 have no larger mean, and no model divides them by more.
+# A larger value must be meant for pixels from 0 to 255, not from 0 to 1.
 _LARGEST = {"mean": 1, "std": 4}
 
 
 def adjusted(task: TaskSpec, frame: Mapping[str, Any], **fields: Any) -> TaskSpec:
-    """The task with these fields of its frame and of itself changed. None leaves one as it is."""
+    """A validated copy of `task` with these fields, and those of its frame, changed unless None."""
     frame, fields = ({k: v for k, v in given.items() if v is not None} for given in (frame, fields))
     if frame.get("fit", task.frame.fit) != task.frame.fit:
         frame["crop_fraction"] = 1.0
@@ -32,7 +32,7 @@ def adjusted(task: TaskSpec, frame: Mapping[str, Any], **fields: Any) -> TaskSpe
 
 
 def numbered_classes(scores: int) -> list[str]:
-    """Names for a model with this many scores. A single score tells two classes apart."""
+    """The names "0", "1", ... for a model with this many scores. One score means two classes."""
     return [str(index) for index in range(2 if scores == 1 else scores)]
 
 

@@ -24,7 +24,7 @@ _OVERLAP = 0.7
 
 @dataclass(eq=False)
 class Examples(Dataset):
-    """Frames go through the task's own fit, so the bundle sees what training saw."""
+    """A data set of inputs and targets. The task preprocesses them, exactly as the bundle will."""
 
     samples: Samples
     indices: Sequence[int]
@@ -58,6 +58,7 @@ class Examples(Dataset):
 
 
 def collate(examples: list[Any]) -> Any:
+    """Stack examples into a batch, or pass on the first error among them."""
     errors = (example for example in examples if isinstance(example, InputError))
     return next(errors, None) or default_collate(examples)
 

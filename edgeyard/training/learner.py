@@ -17,12 +17,14 @@ from edgeyard.training.objectives import Objective, Schedule
 log = logging.getLogger("edgeyard")
 OPTIMIZERS = ("rmsprop", "sgd", "adamw")
 _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.05, 500
-_PROMPTS_REMEMBERED = 1024
+_CACHED_SENTENCES = 1024
 _PROGRESS_STEPS = 50
 _LARGEST_GRADIENT = 10.0
 
 
 class Learner(lightning.LightningModule):
+    """Trains `model` on `objective`, with the parts named in `frozen` left unchanged."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -44,7 +46,7 @@ class Learner(lightning.LightningModule):
         for name in frozen:  # Lightning leaves each module in the mode that it finds
             parts[name].requires_grad_(False).eval()
         if "text_encoder" in frozen:
-            _remember_prompts(model.text_encoder)
+            _cache_text_features(model.text_encoder)
 
     def _loss(self, batch: Any) -> Tensor:
         if isinstance(batch, InputError):
@@ -61,10 +63,8 @@ class Learner(lightning.LightningModule):
         self.log("loss", loss)
         self._recent.append(loss.detach())
         if len(self._recent) == _PROGRESS_STEPS:
-            steps, mean = (
-                self.trainer.estimated_stepping_batches,
-                sum(self._recent) / _PROGRESS_STEPS,
-            )
+            steps = self.trainer.estimated_stepping_batches
+            mean = sum(self._recent) / _PROGRESS_STEPS
             self._say(f"Step {self.global_step + 1} of {steps}: loss {mean:.4f}")
             self._recent = []
         return loss
@@ -117,24 +117,24 @@ class Learner(lightning.LightningModule):
 
 
 def rate(plan: Schedule, step: int, steps: int) -> float:
-    """The share of the full learning rate at that step."""
+    """The learning rate at `step`, as a share of the full rate: a warm-up, then the decay."""
     done, warm_up = min(1, step / steps), min(_WARM_UP_SHARE * steps, _LONGEST_WARM_UP)
     left = (1 - done) ** 0.9 if plan.decay == "polynomial" else (1 + math.cos(math.pi * done)) / 2
     return left * min(1, (step + 1) / warm_up)
 
 
-def _remember_prompts(encoder: nn.Module) -> None:
-    """A frozen text encoder gives a prompt the same features each time."""
+def _cache_text_features(encoder: nn.Module) -> None:
+    """Cache a frozen text encoder's features, which never change for a sentence."""
     forward = encoder.forward
 
-    @lru_cache(_PROMPTS_REMEMBERED)
+    @lru_cache(_CACHED_SENTENCES)
     def features(tokens: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
-        # Exact, and usable in training even if validation met the prompt first.
+        # In FP32, and usable in training even if validation met the sentence first.
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
             return forward(*torch.tensor(tokens, device=device)[:, None])
 
-    def remembering(input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    def cached(input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         rows = torch.stack([input_ids, attention_mask], 1).tolist()
         return torch.cat([features(tuple(map(tuple, row)), input_ids.device) for row in rows])
 
-    encoder.forward = remembering
+    encoder.forward = cached

@@ -26,9 +26,9 @@ from edgeyard.storage import PathLike
 from edgeyard.tasks import frame_task
 from edgeyard.tasks.base import FrameTask
 from edgeyard.training.batches import Examples, collate
+from edgeyard.training.initial_model import create_initial_model
 from edgeyard.training.learner import OPTIMIZERS, Learner
 from edgeyard.training.saving import AtomicCheckpointIO, BestCheckpoint, FolderLock
-from edgeyard.training.subject import create_subject
 
 log = logging.getLogger("edgeyard")
 BEST, LAST = "best", "last"
@@ -66,8 +66,8 @@ def train(
 
     The keywords are the options of `edgeyard train`.
     """
-    out, asked = Path(out), {"epochs": epochs, "batch_size": batch_size, "lr": lr}
-    if not all(0 < n < 1e6 for n in (*asked.values(), devices, nodes) if n is not None):
+    out, overrides = Path(out), {"epochs": epochs, "batch_size": batch_size, "lr": lr}
+    if not all(0 < n < 1e6 for n in (*overrides.values(), devices, nodes) if n is not None):
         raise InputError("Give --epochs, --batch-size, --lr, --devices and --nodes above zero.")
     if precision not in _PRECISIONS or optimizer not in (None, *OPTIMIZERS):
         raise InputError(
@@ -75,7 +75,7 @@ def train(
         )
     last = _last_checkpoint(out, resume)
     lightning.seed_everything(seed, workers=True, verbose=False)
-    network, record = create_subject(
+    network, record = create_initial_model(
         os.fspath(model),
         os.fspath(weights) if weights else None,
         "none" if resume else pretrained,
@@ -87,11 +87,11 @@ def train(
     assert record.task is not None
     task = frame_task(record.task, lambda _: tokenizer_file(None, record.tokenizer))
     objective = pkgutil.resolve_name(task.objective)(task.spec)
-    given: dict[str, Any] = {k: v for k, v in (asked | {"optimizer": optimizer}).items() if v}
+    given: dict[str, Any] = {k: v for k, v in (overrides | {"optimizer": optimizer}).items() if v}
     plan = replace(objective.schedule, **given)
     reading = DataOptions(bit_depth=bit_depth)
     training, validation = _split(Path(data), Path(val_data) if val_data else None, task, reading)
-    if len(training) < 2 * devices * nodes:  # a norm needs two samples
+    if len(training) < 2 * devices * nodes:  # BatchNorm needs two samples
         raise InputError(f"{data} leaves {len(training)} samples to train on. Add more.")
     log.info(
         "Training on %d of %s, validating on %d",
@@ -130,7 +130,7 @@ def train(
     except (MisconfigurationException, ValueError) as error:
         raise InputError(f"Check --accelerator and --devices: {first_line(error, 2)}") from error
     with lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="lightning|torch")  # advice on settings we chose
+        warnings.filterwarnings("ignore", module="lightning|torch")  # about settings chosen here
         try:
             trainer.fit(
                 Learner(network, objective, plan, record, freeze),
@@ -158,7 +158,7 @@ def _last_checkpoint(out: Path, resume: bool) -> Path | None:
 def _split(
     data: Path, val_data: Path | None, task: FrameTask, reading: DataOptions
 ) -> tuple[Examples, Examples]:
-    """By --val-data, by the data's own splits, or else its last tenth."""
+    """The training and validation sets: by --val-data, the data's own splits, or its last tenth."""
     samples = Samples(data, task, reading, "train")
     apart = val_data or (data if is_synthetic(data) else None)
     others = Samples(apart, task, reading, "validate") if apart else samples

@@ -11,14 +11,17 @@ FEWEST_CELLS = 5
 
 
 def focal(logits: Tensor, labels: Tensor, gamma: float = 2.0) -> Tensor:
-    """The mean over labelled pixels. NanoMVG's equation 18."""
+    """Focal loss, averaged over the labelled pixels. NanoMVG's equation 18."""
     surprise = functional.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="none")
     weighted = (1 - (-surprise).exp()) ** gamma * surprise
     return weighted.sum() / (labels != IGNORED).sum().clamp(min=1)
 
 
 def separation(features: Tensor, water: Tensor, obstacle: Tensor) -> Tensor:
-    """How water's features spread, over how far obstacles' lie from them. Masks are (N, H, W)."""
+    """WaSR's separation loss: the variance of water's features, over obstacles' distance.
+
+    The masks `water` and `obstacle` are (N, H, W).
+    """
     masks = torch.stack([water, obstacle], 1).to(features.dtype)
     water, obstacle = functional.adaptive_avg_pool2d(masks, features.shape[2:]).split(1, 1)
     if min(water.sum(), obstacle.sum()) < FEWEST_CELLS:
@@ -32,7 +35,7 @@ def separation(features: Tensor, water: Tensor, obstacle: Tensor) -> Tensor:
 
 
 def centre_focal(logits: Tensor, target: Tensor, alpha: float = 2.0, beta: float = 4.0) -> Tensor:
-    """Equation 13. `target` is 1 at each centre, and falls off as a Gaussian."""
+    """CenterNet's focal loss, equation 13. `target` is a Gaussian with 1 at each centre."""
     score, centres = logits.sigmoid(), target == 1
     hits = (1 - score) ** alpha * functional.logsigmoid(logits)
     misses = (1 - target) ** beta * score**alpha * functional.logsigmoid(-logits)
@@ -40,7 +43,7 @@ def centre_focal(logits: Tensor, target: Tensor, alpha: float = 2.0, beta: float
 
 
 def offset_and_size(offset: Tensor, log_size: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """Equations 14 and 15, one row an object. `boxes` is offset and size, in cells."""
+    """The L1 and CIoU losses of equations 14 and 15. `boxes` has offsets and sizes, in cells."""
 
     def corners(centre: Tensor, size: Tensor) -> Tensor:
         return torch.cat([centre - size / 2, centre + size / 2], 1)
@@ -53,12 +56,12 @@ def offset_and_size(offset: Tensor, log_size: Tensor, boxes: Tensor) -> tuple[Te
 
 
 def dice(logits: Tensor, labels: Tensor) -> Tensor:
-    """Equation 17, for each sample's second class, then averaged."""
+    """Dice loss of the second class, averaged over the samples. Equation 17."""
     score, true = logits.softmax(1)[:, 1] * (labels != IGNORED), labels == 1
     total = score.sum((1, 2)) + true.sum((1, 2))
     return (1 - (2 * (score * true).sum((1, 2)) + 1e-6) / (total + 1e-6)).mean()
 
 
 def by_uncertainty(losses: Tensor, log_sigma: Tensor) -> Tensor:
-    """Equation 20."""
+    """The sum of losses weighted by their learned uncertainty. Equation 20."""
     return (losses / (2 * (2 * log_sigma).exp()) + log_sigma).sum()

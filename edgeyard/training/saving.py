@@ -37,7 +37,7 @@ class BestCheckpoint(ModelCheckpoint):
 
 
 class FolderLock(lightning.Callback):
-    """Keeps other runs out of the folder until `owner` is closed. Calls `check` once it has."""
+    """Locks the folder against other runs until `owner` closes. Calls `check` after locking."""
 
     def __init__(self, folder: Path, owner: ExitStack, check: Callable[[], object]) -> None:
         self._folder, self._owner, self._check = folder, owner, check

@@ -19,6 +19,8 @@ _RADAR_UNITS = (50.0, 5.0, 20.0)
 
 
 class RadarStage(nn.Module):
+    """A strided separable convolution, then a residual depthwise one."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.reduce = separable(inputs, outputs, stride=2)
@@ -30,7 +32,7 @@ class RadarStage(nn.Module):
 
 
 class RadarEncoder(nn.Module):
-    """A map of range, velocity and power in, four stages from stride 4 out."""
+    """Takes a map of range, velocity and power. Gives four stages, from stride 4."""
 
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
@@ -47,7 +49,7 @@ class RadarEncoder(nn.Module):
 
 
 class TextEncoder(nn.Module):
-    """Token ids in, features (N, tokens, channels) with their absolute position encoding out."""
+    """Takes token ids. Gives features (N, tokens, channels), with a position encoding added."""
 
     def __init__(self, kind: str, layers: int | None) -> None:
         super().__init__()
@@ -60,7 +62,7 @@ class TextEncoder(nn.Module):
         self.channels = config.hidden_size
 
     def load_pretrained(self) -> None:
-        """With fewer layers, it takes the first ones."""
+        """Load the hub's weights. A shortened encoder takes the first layers."""
         name = _PRETRAINED[self.encoder.config.model_type]
         published = type(self.encoder).from_pretrained(name).state_dict()
         self.encoder.load_state_dict({key: published[key] for key in self.encoder.state_dict()})
@@ -68,7 +70,7 @@ class TextEncoder(nn.Module):
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         # MobileBERT embeds each token with its neighbours, so the padding's ids must not vary.
         features = self.encoder(input_ids * attention_mask, attention_mask).last_hidden_state
-        # It has no norm either, and the fusion has no softmax to bound what it gives.
+        # MobileBERT has no LayerNorm, and the fusion has no softmax to bound its features.
         features = functional.layer_norm(features, [self.channels])
         rates = 10_000 ** -torch.linspace(0, 1, self.channels // 2, device=features.device)
         angles = torch.arange(features.shape[1], device=features.device)[:, None] * rates

@@ -10,6 +10,8 @@ from torchvision.ops import DeformConv2d
 
 
 class EfficientChannelAttention(nn.Module):
+    """ECA: channel attention by a 1-D convolution over the channels' averages."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         kernel = int((math.log2(channels) + 1) / 2) | 1  # ECA-Net's rule: the nearest odd size
@@ -21,6 +23,8 @@ class EfficientChannelAttention(nn.Module):
 
 
 class DeformableConv(nn.Module):
+    """A 3x3 deformable convolution that predicts its own offsets."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.offsets = nn.Conv2d(channels, 2 * 9, 3, padding=1)
@@ -33,7 +37,7 @@ class DeformableConv(nn.Module):
         return (self._by_sampling if learning else self.conv)(x, self.offsets(x))
 
     def _by_sampling(self, x: Tensor, offsets: Tensor) -> Tensor:
-        """The same numbers. torchvision's kernel has no bf16, and a slow gradient on CPUs."""
+        """The same by `grid_sample`: torchvision's kernel lacks BF16, and trains slowly on CPUs."""
         count, channels, height, width = x.shape
         down, across, rows, columns = torch.meshgrid(
             *(torch.arange(size, device=x.device) for size in (3, 3, height, width)), indexing="ij"
@@ -58,6 +62,7 @@ class PositionEncoding(nn.Module):
         return x + _resized(self.table, x)
 
     def fit_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Resize the table in a checkpoint's `state` to this module's size."""
         stored = state.get(f"{prefix}table")
         if stored is not None and stored.dim() == 4:
             state[f"{prefix}table"] = _resized(stored, self.table)
@@ -74,6 +79,8 @@ def _resized(table: Tensor, like: Tensor) -> Tensor:
 
 
 class TripletFusion(nn.Module):
+    """TMDF: fuses one stage of the image and of the radar, then attends to the text."""
+
     def __init__(
         self, channels: int, size: tuple[int, int], text_channels: int, radar: bool
     ) -> None:

@@ -14,6 +14,8 @@ _PRIOR = 0.1
 
 
 class CentreHead(nn.Module):
+    """REC: CenterNet's heatmap, log size and offset of each box."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.heatmap, self.size, self.offset = (
@@ -40,6 +42,8 @@ class MultiScaleRep(nn.Module):
 
 
 class MaskHead(nn.Module):
+    """RES: merges the pyramid from its deepest level up, into the mask's logits."""
+
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
         self.entry = nn.Conv2d(widths[-1], widths[-1], 1, groups=widths[-1])
@@ -52,6 +56,6 @@ class MaskHead(nn.Module):
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
         x = self.rep[-1](self.entry(levels[-1]))
         for index in reversed(range(len(levels) - 1)):
-            enlarged = functional.interpolate(self.narrow[index](x), levels[index].shape[2:])
-            x = self.rep[index](levels[index] + enlarged)
+            upsampled = functional.interpolate(self.narrow[index](x), levels[index].shape[2:])
+            x = self.rep[index](levels[index] + upsampled)
         return self.classify(x)

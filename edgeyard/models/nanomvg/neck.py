@@ -11,6 +11,8 @@ from edgeyard.models.nanomvg.layers import depthwise, pointwise
 
 
 class FeaturePyramid(nn.Module):
+    """FPN: adds each upsampled level to the next finer one."""
+
     def __init__(self, inputs: Sequence[int], widths: Sequence[int]) -> None:
         super().__init__()
         self.lateral = nn.ModuleList(map(pointwise, inputs, widths))
@@ -44,6 +46,8 @@ class Sobel(nn.Module):
 
 
 class EdgeNeighbourExperts(nn.Module):
+    """EN-MoE: gates the features by an edge expert and a neighbourhood expert."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.edge = nn.Sequential(Sobel(channels), *depthwise(channels, 1))

@@ -24,6 +24,8 @@ class Prediction(NamedTuple):
 
 
 class NanoMVG(nn.Module):
+    """Takes an image, a tokenised prompt and a radar map. Gives a `Prediction`."""
+
     def __init__(
         self,
         backbone: str = "timm/mobilenetv4_conv_small",

@@ -1,4 +1,4 @@
-"""What every task's scorer does."""
+"""The base class of scorers, and helpers for reading scores."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,20 +9,20 @@ import numpy as np
 from edgeyard.bundle import Tensors
 
 Truth = Mapping[str, Any]
-# An object this close to being missed is a near-tie, which any rounding can flip.
+# Within this margin of the threshold, any rounding can decide whether an object is found.
 NEAR_TIE = 0.1
-# How often each frame counts, as in one resample of a bootstrap. None is once each.
+# How many times each frame counts, as in a bootstrap resample. None counts each once.
 Weights = np.ndarray | None
 _LEAST_KAPPA = 0.1
 
 
 def clear_of(threshold: float) -> float:
-    """The least strength that is no near-tie."""
+    """The threshold plus a safety margin."""
     return min(threshold + NEAR_TIE, (threshold + 1) / 2)
 
 
 def is_fraction(score: str) -> bool:
-    """The others name their unit in brackets."""
+    """Whether the score is a fraction. Any other score ends with its unit in brackets."""
     return not score.endswith(")")
 
 
@@ -32,7 +32,7 @@ def lower_is_better(score: str) -> bool:
 
 
 def total(rows: Sequence[Any], weights: Weights) -> np.ndarray:
-    """The sum of one row for each frame, each counted as often as its weight says."""
+    """The weighted sum of rows, one for each frame."""
     return np.tensordot(np.ones(len(rows)) if weights is None else weights, rows, 1)
 
 
@@ -44,24 +44,25 @@ def beats_chance(confusion: np.ndarray) -> bool:
 
 
 class Scorer(ABC):
-    """Takes one sample at a time. It keeps a few numbers for each, and no frames."""
+    """Accumulates scores one sample at a time. It keeps a few numbers for each, and no frames."""
 
-    # The main score, those that a budget bounds, and all that it can give.
+    # The names of the main score, of the scores that a budget limits, and of all scores.
     headline: str
     guarded: tuple[str, ...]
     names: tuple[str, ...]
-    # The least that can show a drop of a point or so.
+    # The fewest frames and objects that can show a drop of about one point.
     fewest_frames: int
     fewest_objects = 0
-    # How strongly an object must be seen to count as found.
+    # The strength (a box's score, or a mask's coverage) at which an object counts as found.
     threshold = 0.5
 
     def __init__(self) -> None:
         self.frames = 0
-        # How strongly each true object was seen, in the order met.
+        # The strength with which each labelled object was found, in order.
         self.seen: list[float] = []
 
     def add(self, answer: Tensors, truth: Truth) -> None:
+        """Score one sample's answer against its labels."""
         self.frames += 1
         self._add(answer, truth)
 
@@ -70,10 +71,10 @@ class Scorer(ABC):
 
     @abstractmethod
     def scores(self, weights: Weights = None) -> dict[str, float]:
-        """Fractions, unless the name gives a unit. One with nothing to count is left out."""
+        """The scores by name. One that has nothing to count is left out."""
 
     def fits_labels(self) -> bool:
-        """False if the answers have so little to do with the labels that one of them is wrong."""
+        """False if the answers are so far from the labels that the labels are probably wrong."""
         return True
 
     def drops(self, reference: "Scorer") -> dict[str, float]:
@@ -82,7 +83,7 @@ class Scorer(ABC):
         return {name: found[name] for name in self.guarded if name in found}
 
     def lost(self, reference: "Scorer") -> int:
-        """Objects that the reference clearly found, and that these answers miss."""
+        """Count the objects that the reference clearly found, and these answers miss."""
         clear = clear_of(self.threshold)
         pairs = zip(self.seen, reference.seen, strict=True)
         return sum(ours < self.threshold and theirs >= clear for ours, theirs in pairs)

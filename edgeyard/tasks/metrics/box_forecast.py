@@ -1,4 +1,4 @@
-"""Predicting the fall in AP, with each of FP32's boxes taken as a label that may be right."""
+"""Estimating the drop in AP, with each of FP32's boxes as a label that is right by some chance."""
 
 from collections.abc import Sequence
 
@@ -9,26 +9,26 @@ from edgeyard.tasks.metrics.base import Truth, Weights, clear_of, total
 from edgeyard.tasks.metrics.boxes import IOU_THRESHOLDS, MATCH, Ranking, box_ious, classes_of
 from edgeyard.tasks.metrics.forecast import Forecast, Forecaster, confidence
 
-# A right box's median distance (1 - IoU) from its label. Rounding adds to that in quadrature.
+# A correct box's median distance (1 - IoU) from its label. Rounding adds to that in quadrature.
 _OWN_ERROR = 0.2
 # A box at --min-score is as likely right as wrong. Its odds grow as this power of its score's.
 _STEEPNESS = 2.0
-# A class with this many objects counts for half.
+# A class with this many objects has half the weight in the mean.
 _FEW_OBJECTS = 1.0
 # Fitted to what a small detector loses on COCO under noise of many sizes.
 _SURENESS_POWER = 1.25
-# The least IoU at which the graph's box stands for one of FP32's.
+# The least IoU at which the graph's box is taken for the same object as FP32's.
 _SAME_OBJECT = 0.3
 
 
 class BoxForecaster(Forecaster):
-    """The AP that FP32 can expect on such labels, less the AP that the graph can."""
+    """FP32's expected AP against such labels, minus the graph's."""
 
     answers = "boxes"
 
     def __init__(self, classes: Sequence[str], min_score: float) -> None:
         self._classes, self._min_score = classes or ("of the boxes",), min_score
-        # Of FP32 and of the graph, a row for each box: frame, class, score, the chance that it is
+        # For FP32 and for the graph, a row for each box: frame, class, score, the chance that it is
         # an object, and its distance from FP32's box of that object.
         self._boxes: tuple[list[np.ndarray], list[np.ndarray]] = [], []
         # For each frame, the counts of `_unmatched` for both models.
@@ -36,11 +36,11 @@ class BoxForecaster(Forecaster):
         self._mask_drops: list[float] = []
         self._ranked: list[tuple[Ranking, np.ndarray, np.ndarray]] = []
 
-    def add(self, answer: Tensors, exact: Truth) -> None:
-        theirs = exact["candidates"]
+    def add(self, answer: Tensors, reference: Truth) -> None:
+        theirs = reference["candidates"]
         chances, classes = self._chances(theirs["scores"]), classes_of(answer).copy()
         ious, alike = box_ious(answer, theirs), classes[:, None] == classes_of(theirs)
-        # A doubtful box has a doubtful class and place, so another of either is nearly as good.
+        # A low-scoring box's class and position are unreliable, so changing them costs little.
         worth = chances * np.where(alike, 1, 1 - chances) * (ious >= _SAME_OBJECT)
         rows, columns = _pair(worth * ious)
         ours = np.zeros((2, len(ious)))
@@ -51,10 +51,10 @@ class BoxForecaster(Forecaster):
         same, scores = alike & (ious >= MATCH), (answer["scores"], theirs["scores"])
         sides = self._unmatched(same, *scores), self._unmatched(same.T, *scores[::-1])
         self._changed.append(np.transpose(sides))
-        if "lead" in exact:
-            weights = confidence(exact["lead"])
-            wrong = weights[answer["mask"] != exact["mask"]].sum()
-            either = weights[(answer["mask"] | exact["mask"]) > 0].sum()
+        if "margin" in reference:
+            weights = confidence(reference["margin"])
+            wrong = weights[answer["mask"] != reference["mask"]].sum()
+            either = weights[(answer["mask"] | reference["mask"]) > 0].sum()
             # One pixel of slack, so that a few doubtful pixels are not a whole mask.
             self._mask_drops.append(wrong / (either + 1))
         self._ranked = []
@@ -68,7 +68,7 @@ class BoxForecaster(Forecaster):
         return right / (right + (np.clip(1 - scores, 0, 1) * self._min_score) ** _STEEPNESS)
 
     def _unmatched(self, same: np.ndarray, scores: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """Of one model's boxes: those that the other lacks, those it only just lacks, and all."""
+        """Count one model's boxes that the other clearly lacks, narrowly lacks, and all."""
         least, given = self._min_score, scores >= self._min_score
         others = (same * others).max(1, initial=0)[given]
         lacking = others < least
@@ -76,7 +76,7 @@ class BoxForecaster(Forecaster):
         return np.array([clearly.sum(), (lacking & ~clearly).sum(), given.sum()])
 
     def _share_changed(self, weights: np.ndarray) -> float:
-        """Rounding sends boxes across --min-score both ways. Only a drift one way is a change."""
+        """The share of boxes that changed. Of those that cross --min-score, only a bias counts."""
         lacking, (gained, lost), boxes = total(self._changed, weights)
         drift = max(0, abs(lost - gained) - 2 * np.sqrt(lost + gained))
         return float((lacking.sum() + drift) / max(1, boxes.sum()))
@@ -101,7 +101,7 @@ class BoxForecaster(Forecaster):
 
 
 def _pair(fits: np.ndarray) -> tuple[list[int], list[int]]:
-    """Rows and columns, each at most once. Each column in turn takes the best row that is left."""
+    """Match rows to columns greedily: each column in turn takes the best remaining row."""
     rows: list[int] = []
     columns: list[int] = []
     for column in np.flatnonzero(fits.any(0)).tolist():
@@ -113,7 +113,7 @@ def _pair(fits: np.ndarray) -> tuple[list[int], list[int]]:
 
 
 def _rank(boxes: np.ndarray) -> tuple[Ranking, np.ndarray, np.ndarray]:
-    """With each box's chance of being an object, and of matching it at each IoU."""
+    """Rank the boxes, with each one's chance of being an object and of matching at each IoU."""
     ranking = Ranking(boxes[0].astype(int), boxes[1].astype(int), boxes[2])
     chances, distances = boxes[3:, ranking.order]
     room = (np.square(1 - IOU_THRESHOLDS[:, None]) - np.square(distances)).clip(0)
@@ -123,7 +123,7 @@ def _rank(boxes: np.ndarray) -> tuple[Ranking, np.ndarray, np.ndarray]:
 def _expected_hits(
     ranking: Ranking, hits: np.ndarray, weights: np.ndarray, classes: int
 ) -> np.ndarray:
-    """At each IoU and for each class, the sum of the precisions at its right boxes."""
+    """At each IoU and for each class, the expected sum of the precisions at its correct boxes."""
     times = weights[ranking.frames]
     precision = (ranking.running_sum(hits * times) - hits + 1) / ranking.running_sum(times).clip(1)
     return ranking.by_class(hits * times * precision, classes)

@@ -16,12 +16,12 @@ from edgeyard.tasks.metrics.base import Scorer, Truth, Weights, total
 MATCH = 0.5
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
-# Any trained model scores more than this on labels that are its own.
+# Any trained model scores more than this on labels of the classes that it learnt.
 _LEAST_PLAUSIBLE = 0.05
 
 
 class Ranking:
-    """All frames' boxes, by class and then from the best score down, as AP takes them."""
+    """The boxes of all frames, sorted by class and then by falling score, as AP needs."""
 
     def __init__(self, frames: np.ndarray, classes: np.ndarray, scores: np.ndarray) -> None:
         self.order = np.lexsort((-scores, classes))
@@ -29,7 +29,7 @@ class Ranking:
         self._first = np.searchsorted(self.classes, self.classes)
 
     def running_sum(self, values: np.ndarray) -> np.ndarray:
-        """Along the last axis, starting again with each class."""
+        """The cumulative sum along the last axis, restarting at each class."""
         sums = values.cumsum(-1)
         return sums - (sums - values)[..., self._first]
 
@@ -39,7 +39,7 @@ class Ranking:
 
 
 class BoxScorer(Scorer):
-    """pycocotools matches the boxes. The sums are done here, so that frames can have weights."""
+    """COCO's scores. pycocotools matches the boxes, and this sums them with frame weights."""
 
     guarded, fewest_frames, fewest_objects = ("AP50", "AP50-95", "mIoU"), 20, 30
 
@@ -76,12 +76,12 @@ class BoxScorer(Scorer):
 
     @cached_property
     def _matches(self) -> tuple[Ranking, np.ndarray, np.ndarray, np.ndarray]:
-        """At each IoU, the boxes that are right and those that count; and the true ones' places."""
-        with contextlib.redirect_stdout(io.StringIO()):  # it narrates each step
-            judge = COCOeval(self._indexed(self._true), self._indexed(self._predicted), "bbox")
-            judge.params.areaRng, judge.params.maxDets = judge.params.areaRng[:1], [100]
-            judge.evaluate()
-        cells = [cell for cell in judge.evalImgs if cell]
+        """The ranking, its correct and its counted boxes at each IoU, and the labelled boxes."""
+        with contextlib.redirect_stdout(io.StringIO()):  # pycocotools prints its progress
+            matcher = COCOeval(self._indexed(self._true), self._indexed(self._predicted), "bbox")
+            matcher.params.areaRng, matcher.params.maxDets = matcher.params.areaRng[:1], [100]
+            matcher.evaluate()
+        cells = [cell for cell in matcher.evalImgs if cell]
         places = np.array([(cell["image_id"] - 1, cell["category_id"]) for cell in cells])
         scores, matched, ignored = (
             np.concatenate([cell[key] for cell in cells], -1)
@@ -110,7 +110,7 @@ class BoxScorer(Scorer):
         # The best precision at this recall or any higher. The offset keeps the classes apart.
         precision = found / ranking.running_sum(counted * times).clip(1) - 2 * ranking.classes
         best = np.maximum.accumulate(precision[:, ::-1], 1)[:, ::-1] + 2 * ranking.classes
-        # COCO reads it at 101 recalls. Each right box stands for those that it reaches first.
+        # COCO samples it at 101 recalls. Each correct box counts for those it is first to reach.
         steps, at = np.zeros(hits.shape), hits > 0
         before, after = (
             np.searchsorted(_RECALLS, (x / possible)[at], "right") * (x[at] > 0)
@@ -145,11 +145,11 @@ def classes_of(answer: Truth) -> np.ndarray:
 
 
 def box_ious(first: Truth, second: Truth) -> np.ndarray:
-    """The IoU of each box of one with each box of the other."""
+    """The IoU of each box in `first` with each box in `second`."""
     rows, columns = _sized(first["boxes"]), _sized(second["boxes"])
     return np.reshape(overlaps.iou(rows, columns, [0] * len(columns)), (len(rows), len(columns)))
 
 
 def _sized(corners: np.ndarray) -> np.ndarray:
-    """Left, top, width and height."""
+    """Convert corners to left, top, width and height."""
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).astype(np.float64)

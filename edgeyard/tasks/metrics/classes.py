@@ -1,15 +1,17 @@
-"""Top-1 and top-5."""
+"""Scoring classification."""
 
 import numpy as np
 
 from edgeyard.bundle import Tensors
 from edgeyard.tasks.metrics.base import Scorer, Truth, Weights, beats_chance, total
 
-# Labels that are nearly all of one class leave no room to beat chance.
+# This top-1 passes without Cohen's kappa, which is low whenever one class dominates.
 _PLAINLY_RIGHT = 0.7
 
 
 class ClassScorer(Scorer):
+    """Top-1 and top-5 accuracy."""
+
     headline, guarded, names, fewest_frames = "top-1", ("top-1",), ("top-1", "top-5"), 50
 
     def __init__(self) -> None:

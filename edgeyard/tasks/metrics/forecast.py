@@ -1,7 +1,7 @@
-"""Predicting what a graph will lose on labelled frames, from how its outputs differ from FP32's.
+"""Estimating a graph's drop in accuracy without labels, from how its outputs differ from FP32's.
 
-Against labels, only the few answers that change say anything, and luck decides whether each
-becomes right or wrong. Here FP32's own confidence stands in for the labels, so every frame counts.
+A score against labels depends only on the few answers that change, and each of those becomes right
+or wrong by chance. Here FP32's confidence replaces the labels, so every frame gives evidence.
 """
 
 from abc import ABC, abstractmethod
@@ -14,53 +14,53 @@ from edgeyard.bundle import Tensors
 from edgeyard.tasks.metrics.base import Truth, Weights, total
 from edgeyard.tasks.metrics.masks import confusion, overlaps
 
-# The median lead of a trained model's best class over its second, in logits. Scores are scaled to
-# it, so that a verdict does not depend on their own scale.
-USUAL_LEAD = 4.0
-# Logits with a median lead up to this are taken at their word, in telling objects from near-ties.
-_LARGEST_USUAL_LEAD, _SURE_LEAD = 16.0, 1.1
+# A trained model's median margin between its two best classes, in logits. Scores are rescaled to
+# this margin, so that the estimate does not depend on their own scale.
+USUAL_MARGIN = 4.0
+# A pixel is sure from the second margin up. Logits with a median over the first are rescaled.
+_LARGEST_USUAL_MARGIN, _SURE_MARGIN = 16.0, 1.1
 _LEADING_CLASSES = 10
 # Top-5 falls by less than top-1, since few labels are near the fifth place.
 _TOP_5_SHARE = 0.7
-# Edges that all move one way help or harm, by about this share of the pixels that changed.
+# Edges that all shift one way can raise or lower IoU, by about this share of the changed pixels.
 _EDGE_LUCK = 0.2
-# So many sure answers, or pixels, are not held against a class. Mere near-ties get more pixels.
+# Added to each class's count of sure answers or pixels, so that a tiny class cannot fail alone.
 _SLACK_ANSWERS, _SLACK_PIXELS, _LEAST_SURENESS = 0.5, 10.0, 0.1
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Fractions. A drop is how far a score is expected to fall."""
+    """The expected drop of each score, as a fraction."""
 
     drops: dict[str, float]
     # The share of answers that differ from FP32's, however doubtful those were.
     changed: float
-    # Each class's own drop. A class that is left out has none.
+    # Each class's own drop. A class that is not listed has no drop.
     by_class: dict[str, float] = field(default_factory=dict)
-    # The standard error of the drops that no number of frames would remove.
+    # The part of the drops' standard error that more frames would not reduce.
     error: float = 0
 
 
 class Forecaster(ABC):
-    """Takes a graph's answer and FP32's, one sample at a time, and keeps a few numbers for each."""
+    """Estimates drops from a graph's answers and FP32's. It keeps a few numbers for each sample."""
 
     # What `Forecast.changed` counts.
     answers: str
 
     @abstractmethod
-    def add(self, answer: Tensors, exact: Truth) -> None:
-        """`exact` is from `Task.as_truth`, weighed."""
+    def add(self, answer: Tensors, reference: Truth) -> None:
+        """Add one sample. `reference` is FP32's answer, from `Task.as_truth` with `weighed`."""
 
     @abstractmethod
     def forecast(self, weights: Weights = None) -> Forecast:
-        """For the frames so far, each counted as often as its weight says."""
+        """The estimate for the frames so far, each counted as often as its weight says."""
 
 
 class ClassForecaster(Forecaster):
     """Top-1, from the distance d = Σ (p - q)² / 2(p + q) between the two models' probabilities.
 
-    A frame costs d(1 + d) / 2. That is a quarter of their KL divergence where they are close, as
-    measured on ImageNet, and 1 where a sure answer is replaced.
+    A frame's expected loss is d(1 + d) / 2. For close probabilities that is a quarter of their KL
+    divergence, as measured on ImageNet. Where a sure answer is replaced, it is 1.
     """
 
     answers = "answers"
@@ -73,8 +73,8 @@ class ClassForecaster(Forecaster):
         self._bounded = self._normalised = True
         self._losses: tuple[np.ndarray, np.ndarray] | None = None
 
-    def add(self, answer: Tensors, exact: Truth) -> None:
-        both = np.array([exact["logits"], answer["logits"]], np.float64)
+    def add(self, answer: Tensors, reference: Truth) -> None:
+        both = np.array([reference["logits"], answer["logits"]], np.float64)
         ranks = np.argsort(np.argsort(-both, kind="stable"))
         self._scores.append(both[:, np.argsort(ranks.min(0))[:_LEADING_CLASSES]])
         self._best.append(tuple(both.argmax(1)))
@@ -83,16 +83,16 @@ class ClassForecaster(Forecaster):
         self._losses = None
 
     def _by_frame(self) -> tuple[np.ndarray, np.ndarray]:
-        """The loss expected, and how sure FP32 is."""
+        """Each frame's expected loss, and FP32's confidence in its answer."""
         scores = np.array(self._scores)
         logits = to_logits(scores, self._normalised) if self._bounded else scores
         ranked = np.sort(logits[:, 0])
-        leads = ranked[:, -1] - ranked[:, -min(2, ranked.shape[1])]
-        scale = USUAL_LEAD / typical(leads)
+        margins = ranked[:, -1] - ranked[:, -min(2, ranked.shape[1])]
+        scale = USUAL_MARGIN / _median_margin(margins)
         odds = np.exp(scale * (logits - logits.max(2, keepdims=True)))
         p, q = (odds / odds.sum(2, keepdims=True)).swapaxes(0, 1)
         losses = (np.square(p - q) / (p + q + 1e-30)).sum(1) / 2
-        return losses * (1 + losses) / 2, np.tanh(scale * leads / 2)
+        return losses * (1 + losses) / 2, np.tanh(scale * margins / 2)
 
     def forecast(self, weights: Weights = None) -> Forecast:
         losses, sure = self._losses = self._losses or self._by_frame()
@@ -109,7 +109,7 @@ class ClassForecaster(Forecaster):
 
 
 class MaskForecaster(Forecaster):
-    """IoU against FP32's mask, with each pixel weighted by the lead of FP32's best class there."""
+    """IoU against FP32's mask, each pixel weighted by the margin of FP32's two best classes."""
 
     answers = "pixels"
 
@@ -119,9 +119,9 @@ class MaskForecaster(Forecaster):
         self._overlaps: list[np.ndarray] = []
         self._changed: list[float] = []
 
-    def add(self, answer: Tensors, exact: Truth) -> None:
-        true, mask = exact["mask"].ravel(), answer["mask"].ravel()
-        both = confidence(exact["lead"]).ravel(), None
+    def add(self, answer: Tensors, reference: Truth) -> None:
+        true, mask = reference["mask"].ravel(), answer["mask"].ravel()
+        both = confidence(reference["margin"]).ravel(), None
         pixels = (confusion(true, mask, len(self._names), weights) for weights in both)
         self._overlaps.append(np.array([overlaps(each) for each in pixels]))
         self._changed.append(np.count_nonzero(true != mask) / true.size)
@@ -130,8 +130,8 @@ class MaskForecaster(Forecaster):
         (both, either), (_, pixels) = total(self._overlaps, weights)
         sureness = either / pixels.clip(1)
         lost = (either - both) / (either + _SLACK_PIXELS * sureness.clip(_LEAST_SURENESS))
-        # A class that FP32 doubts has a low IoU against labels too, and so less to lose. But one
-        # that vanishes counts in full against its own limit.
+        # A class that FP32 doubts has a low IoU against labels too, and so less to lose. But if
+        # it vanishes, it counts in full against the limit for one class.
         drops, own = lost * np.square(sureness), lost * np.maximum(sureness, lost)
         present = np.flatnonzero(pixels)
         expected = {self._names[n]: float(drops[n]) for n in present}
@@ -154,18 +154,18 @@ def to_logits(probabilities: np.ndarray, normalised: bool) -> np.ndarray:
     return logs if normalised else logs - np.log((1 - probabilities).clip(5e-4))
 
 
-def typical(leads: np.ndarray) -> float:
-    """The median of those that are not ties, from a few thousand of them."""
-    format_list = leads.ravel()[:: leads.size // 4096 | 1]
-    return float(np.median(format_list[format_list > 0])) if format_list.any() else 1.0
+def _median_margin(margins: np.ndarray) -> float:
+    """The median of the non-zero margins, from a few thousand of them."""
+    sampled = margins.ravel()[:: margins.size // 4096 | 1]
+    return float(np.median(sampled[sampled > 0])) if sampled.any() else 1.0
 
 
-def confidence(leads: np.ndarray) -> np.ndarray:
+def confidence(margins: np.ndarray) -> np.ndarray:
     """How much likelier each pixel's best class is than its second, from 0 to 1."""
-    return np.tanh(leads * (USUAL_LEAD / typical(leads) / 2))
+    return np.tanh(margins * (USUAL_MARGIN / _median_margin(margins) / 2))
 
 
-def sure_pixels(leads: np.ndarray) -> np.ndarray:
-    """The pixels that are no near-tie."""
-    usual = typical(leads)
-    return leads >= _SURE_LEAD * usual / np.clip(usual, USUAL_LEAD, _LARGEST_USUAL_LEAD)
+def sure_pixels(margins: np.ndarray) -> np.ndarray:
+    """The pixels whose margin is too large for rounding to change their class."""
+    usual = _median_margin(margins)
+    return margins >= _SURE_MARGIN * usual / np.clip(usual, USUAL_MARGIN, _LARGEST_USUAL_MARGIN)

@@ -1,4 +1,4 @@
-"""IoU, the water's edge, and obstacles counted one by one."""
+"""Scoring segmentation: IoU, the water's edge, and objects found or missed."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,15 @@ from edgeyard.bundle import Tensors
 from edgeyard.tasks.metrics.base import Scorer, Truth, Weights, beats_chance, total
 
 _EDGE, _RATES = "water edge (px)", ("precision", "recall", "F1")
-# The share of all pixels that renumbering the classes must put right, to show a mix-up.
+# If renumbering the classes would correct this share of the pixels, the ids are mixed up.
 _RENUMBERING_GAIN = 0.25
 
 
 class MaskScorer(Scorer):
-    """An object is a connected patch of the obstacle class, or else of any class but the first."""
+    """Scores masks. An object is a connected region of the class "obstacle".
+
+    A model with no such class has objects of every class but the first.
+    """
 
     headline, guarded, fewest_frames, fewest_objects = "mIoU", ("mIoU",), 20, 30
 
@@ -62,7 +65,7 @@ class MaskScorer(Scorer):
         zone: np.ndarray,
         sure: np.ndarray | None,
     ) -> np.ndarray:
-        """An object is found if half of it is marked. A mark is false if it touches no object."""
+        """Count objects found (half covered), missed, and false (touching no labelled one)."""
         covered, inside, clear = _shares(true, predicted, zone, true if sure is None else sure)
         covered, inside = covered[clear > 0], inside[clear > 0]
         self.seen += covered.tolist()
@@ -72,7 +75,7 @@ class MaskScorer(Scorer):
         return np.transpose([(len(each), np.count_nonzero(each)) for each in outcomes])
 
     def _add_edge(self, predicted: np.ndarray, true: np.ndarray) -> None:
-        """Each column's first row of water. Where none is predicted, the frame's bottom."""
+        """Compare each column's first row of water. A column with none has it at the bottom."""
         columns = true.any(0)
         rows = np.where(predicted.any(0), predicted.argmax(0), len(predicted))
         self._edges.append((np.square(rows - true.argmax(0))[columns].sum(), columns.sum()))
@@ -101,7 +104,7 @@ class MaskScorer(Scorer):
 def confusion(
     true: np.ndarray, mask: np.ndarray, classes: int, weights: np.ndarray | None = None
 ) -> np.ndarray:
-    """Pixels by their true class (rows) and their predicted one, from flat arrays."""
+    """The confusion matrix of two flat masks, with the true classes as rows."""
     pairs = true.astype(np.int32) * classes + mask
     return np.bincount(pairs, weights, classes**2).reshape(classes, classes)
 
@@ -113,7 +116,7 @@ def overlaps(pixels: np.ndarray) -> np.ndarray:
 
 
 def _shares(patches: np.ndarray, *masks: np.ndarray) -> list[np.ndarray]:
-    """For each mask, the share of every connected patch that it covers."""
+    """For each mask, the share that it covers of every connected region in `patches`."""
     numbers = cv2.connectedComponents(patches.view(np.uint8))[1][patches] - 1
     areas = np.bincount(numbers)
     return [np.bincount(numbers, mask[patches]) / np.maximum(areas, 1) for mask in masks]

@@ -8,12 +8,12 @@ from edgeyard.bundle import Tensors
 from edgeyard.tasks.metrics.agreement import Rules, part_errors
 from edgeyard.tasks.metrics.base import Scorer, Truth, Weights, total
 
-# Stands for the infinite error of a sample while sums are taken, since infinity times 0 is NaN.
+# Replaces an infinite error in weighted sums, since infinity times a weight of 0 is NaN.
 _HUGE = 1e100
 
 
 class TensorScorer(Scorer):
-    """Each part of an output gets the root mean square of its errors, and the worst part counts."""
+    """The RMS over the samples of each output part's relative error. The worst part counts."""
 
     headline, guarded, fewest_frames = "error", ("error",), 8
 
@@ -38,6 +38,6 @@ class TensorScorer(Scorer):
 
 
 def _named(outputs: Iterable[str]) -> list[str]:
-    """A score for each output, unless there is only one."""
+    """The name of each output's own score. A single output needs none."""
     names = [f"error of {name}" for name in outputs]
     return names if len(names) > 1 else []

@@ -8,20 +8,14 @@ from torch import nn
 
 from edgeyard.errors import InputError, first_line
 from edgeyard.models.builtins import BUILTINS
-from edgeyard.models.catalog import (
-    CHECKPOINT_FORMAT_VERSION,
-    RecordedModel,
-    card_of,
-    create_model,
-    options_for,
-)
+from edgeyard.models.catalog import RecordedModel, card_of, create_model, options_for
 from edgeyard.models.vocabulary import tokenizer_file
 from edgeyard.tasks.settings import adjusted
 
 PRETRAINED = {"all": ("backbone", "text_encoder"), "image": ("backbone",), "none": ()}
 
 
-def create_subject(
+def create_initial_model(
     name: str,
     weights: str | None,
     pretrained: str,
@@ -30,6 +24,7 @@ def create_subject(
     classes: Sequence[str] | None,
     tokenizer: Path | None,
 ) -> tuple[nn.Module, RecordedModel]:
+    """Build the model to train, with its starting weights, and the record for its checkpoints."""
     if pretrained not in PRETRAINED:
         raise InputError(f"--pretrained is all, image or none, not '{pretrained}'.")
     if name not in BUILTINS and not name.startswith("timm/") and not Path(name).is_file():
@@ -50,11 +45,7 @@ def create_subject(
     task = adjusted(card.task, {"size": size}, classes=classes)
     words = tokenizer_file(tokenizer, card.tokenizer).read_text("utf-8") if task.tokens else None
     return model, RecordedModel(
-        format_version=CHECKPOINT_FORMAT_VERSION,
-        model=card.origin.name,
-        options=card.origin.options,
-        task=task,
-        tokenizer=words,
+        model=card.origin.name, options=card.origin.options, task=task, tokenizer=words
     )
 
 
@@ -74,6 +65,6 @@ def _load_pretrained(model: nn.Module, name: str, parts: Sequence[str]) -> None:
             instead = "none" if part == "backbone" else "image"
             raise InputError(
                 f"Could not fetch pretrained weights for the {part.replace('_', ' ')}: "
-                f"{first_line(error)} Check the connection, or start it at random: --pretrained "
-                f"{instead}"
+                f"{first_line(error)} Check the connection, or start from random weights: "
+                f"--pretrained {instead}"
             ) from error
