@@ -120,7 +120,7 @@ def test_a_bad_frame_stops_the_run_and_keeps_the_answers_before_it(cli, bundle, 
     for number in range(9):
         Image.new("RGB", (8, 8)).save(folder / f"{number}.png")
     (folder / "7.png").write_bytes(b"")
-    refused(cli("run", bundle, folder, "-o", tmp_path / "out"), "7.png is not a whole image")
+    refused(cli("run", bundle, folder, "-o", tmp_path / "out"), "7.png is damaged or is not an image")
     assert len([*(tmp_path / "out" / "masks").iterdir()]) == 7
 
 

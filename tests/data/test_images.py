@@ -123,7 +123,7 @@ def test_a_file_cut_short_is_refused(tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"
     Image.fromarray(frames.generated((64, 96))).save(path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
-    with pytest.raises(InputError, match="not a whole image"):
+    with pytest.raises(InputError, match="damaged or is not an image"):
         images.read_frame(path)
 
 

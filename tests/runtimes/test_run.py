@@ -88,7 +88,7 @@ def test_a_video_with_angles(cli, ewasr_bundle, tmp_path):
     [
         (lambda data: (data / "imus/a.png").unlink(), "no horizon mask for 'a'"),
         (lambda data: (data / "imus").rename(data / "other"), "needs the horizon"),
-        (lambda data: (data / "images/a.png").write_bytes(b""), "not a whole image"),
+        (lambda data: (data / "images/a.png").write_bytes(b""), "damaged or is not an image"),
         (lambda data: (data / "images/a.jpg").write_bytes(b""), "share a name"),
         (lambda data: (data / "images").rename(data / "other"), "holds nothing"),
     ],
@@ -173,7 +173,7 @@ def test_frames_as_cameras_and_editors_save_them(tmp_path):
 
     whole = (tmp_path / "rotated.jpg").read_bytes()
     (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) * 2 // 3])
-    with pytest.raises(edgeyard.InputError, match="not a whole image"):
+    with pytest.raises(edgeyard.InputError, match="damaged or is not an image"):
         images.read_frame(tmp_path / "cut.jpg")
 
 
@@ -230,7 +230,7 @@ def test_angles_as_spreadsheets_save_them(tmp_path, text):
     ("text", "message"),
     [
         ("frame;roll;pitch\n7;1,005;3.5\n", "line 2: roll is '1,005'"),
-        ("frame;roll;pitch;fx\n7;1.005;3;4\n", "whose point may part thousands"),
+        ("frame;roll;pitch;fx\n7;1.005;3;4\n", "whose point may separate thousands"),
         ("frame,roll,pitch\n7,5,5,3,1\n", "more cells than the header"),
         ("frame,roll,pitch\n7,,3\n", "roll is ''"),
         ("frame,roll,pitch\n7,1,3\n007,2,3\n", "repeats a frame"),
