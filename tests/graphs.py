@@ -2,9 +2,11 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
 
 import edgeyard
+from edgeyard.calibration.float_sessions import float_session
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.fold.folding import apply_folds, editable
 from edgeyard.runtimes.onnx_runtime import evaluate
@@ -113,3 +115,15 @@ class Graph:
 
     def reasons(self, *outputs):
         return " | ".join(miss.reason for miss in self.manager(*outputs).near_misses())
+
+
+def output(model, feeds):
+    """The first output of an onnx_ir model."""
+    return next(iter(float_session(model.clone()).infer(feeds).values()))
+
+
+def prepared(graph, y):
+    """The graph as an onnx_ir model with its shapes inferred."""
+    model = editable(graph.model(y))
+    ir.passes.common.ShapeInferencePass()(model)
+    return model

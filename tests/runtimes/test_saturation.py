@@ -23,8 +23,7 @@ from edgeyard.runtimes.registry import get_target
 from edgeyard.runtimes.saturation import CANNOT_SATURATE, may_saturate
 from edgeyard.targets.openvino import backend as open_vino
 from tests import without_vnni
-from tests.calibration.test_calibration import prepared
-from tests.graphs import Graph
+from tests.graphs import Graph, prepared
 from tests.support import operators, relative_error
 
 RUNTIMES = {"onnxruntime": onnx_runtime, "openvino": open_vino}

@@ -25,9 +25,9 @@ LOWERINGS = (
 
 
 def apply_lowerings(manager: PassManager, target: Target) -> None:
-    if sum(manager.apply(lowering(target)) for lowering in LOWERINGS):
-        # What was written out may start or end with a scale that a convolution can take in.
-        for step in (fold_constants, simplify, linear_regions):
-            manager.apply(step)
-    # Not folded afterwards: compilers fuse these by their shape.
+    """Rewrite the manager's model into the operators and the opset that the target supports."""
+    if manager.apply(*(lowering(target) for lowering in LOWERINGS)):
+        # A decomposed operator may start or end with a scale that folds into a convolution.
+        manager.apply(fold_constants, simplify, linear_regions)
+    # These are not folded afterwards, since compilers recognise their patterns and fuse them.
     manager.apply(lower_elementwise(target), *target.passes(), lower_opset(target))

@@ -1,0 +1,53 @@
+"""Each approximation, on seeded random graphs."""
+
+import numpy as np
+import pytest
+
+from edgeyard.compression.cascaded_upsampling import cascade_upsampling
+from edgeyard.compression.low_rank import factorise
+from edgeyard.compression.rounded_offsets import round_offsets
+from edgeyard.passes.core import cost
+from edgeyard.passes.core.manager import PassManager
+from tests.graphs import Graph, output, prepared
+from tests.support import relative_error
+
+
+@pytest.mark.parametrize(("steps", "stride"), [(2, 1), (4, 2)])
+def test_rounded_offsets_are_exact_for_offsets_on_their_grid(steps, stride):
+    g = Graph(opset=20)
+    x, offsets = g.input(1, 3, 6, 8), g.input(1, 18, 6 // stride, 8 // stride)
+    window = {"pads": [1] * 4, "strides": [stride] * 2}
+    model = prepared(g, g.DeformConv(x, g.normal(5, 3, 3, 3), offsets, g.normal(5), **window))
+    on_grid = np.rint(g.feeds[offsets] * 4 * steps) / steps  # many leave the map
+    expected = output(model, g.feeds | {offsets: on_grid})
+    assert PassManager(model).apply(round_offsets(steps)) == 1
+    assert (
+        relative_error(output(model, g.feeds | {offsets: on_grid + 0.4 / steps}), expected) < 1e-5
+    )
+
+
+@pytest.mark.parametrize("outputs", [192, 400])
+@pytest.mark.parametrize(("used", "factored"), [(20, 1), (256, 0)])
+def test_only_a_layer_whose_inputs_use_few_directions_is_factorised(outputs, used, factored):
+    g = Graph()
+    model = prepared(g, g.conv(g.input(1, 256, 16, 16), 256, outputs, (1, 1)))
+    basis, macs = g.normal(256, used), cost.measure(model.graph).macs
+    feeds = [{"x0": (basis @ g.normal(used, 256) + 5).reshape(1, 256, 16, 16)} for _ in range(5)]
+    expected = output(model, feeds[4])
+    assert factorise(model, lambda: feeds[:4], 4) == factored
+    assert (cost.measure(model.graph).macs < macs / 2) == factored
+    assert relative_error(output(model, feeds[4]), expected) < 1e-3
+
+
+def test_a_cascade_upsamples_one_map_to_the_full_size_and_stays_close():
+    g = Graph()
+    y = g.input(1, 8, 32, 32)
+    for factor_ in (8, 2, 4, 2):
+        small = g.input(1, 8, 32 // factor_, 32 // factor_)
+        y = g.Add(y, g.enlarge(small, factor_, "linear"))
+    model = prepared(g, y)
+    expected = output(model, g.feeds)
+    assert PassManager(model).apply(cascade_upsampling) == 1
+    sizes = [node.outputs[0].shape[2] for node in model.graph if node.op_type == "Resize"]
+    assert sizes == [8, 16, 32]
+    assert 1e-3 < relative_error(output(model, g.feeds), expected) < 0.15  # on white noise
