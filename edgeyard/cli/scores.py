@@ -129,8 +129,8 @@ def evaluate(
 
 
 def _print_evaluation(evaluation: "Evaluation") -> None:
+    from edgeyard.benchmarks.scoring.evaluate import format_score
     from edgeyard.cli import tables
-    from edgeyard.tasks.metrics.base import is_fraction
 
     results = evaluation.results
     objects = f" with {results[0].objects} objects" if results[0].objects else ""
@@ -140,9 +140,10 @@ def _print_evaluation(evaluation: "Evaluation") -> None:
     rows = [("run by", *(each.runtime for each in results))]
     rows += [("precision", *(each.precision + " (emulated)" * each.emulated for each in results))]
     for name in dict.fromkeys(name for each in results for name in each.scores):
-        form = "{:.2%}" if is_fraction(name) else "{:.2f}"
         scores = (each.scores.get(name) for each in results)
-        rows.append((name, *("-" if score is None else form.format(score) for score in scores)))
+        rows.append(
+            (name, *("-" if score is None else format_score(score, name) for score in scores))
+        )
     if any(each.objects_lost is not None for each in results):
         lost = ("-" if each.objects_lost is None else str(each.objects_lost) for each in results)
         rows.append(("objects lost against FP32", *lost))

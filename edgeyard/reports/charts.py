@@ -16,6 +16,7 @@ _LONGEST_LABEL, _MOST_COMMITS_NAMED, _MOST_READINGS = 26, 7, 600
 
 
 def colour(index: int) -> str:
+    """The CSS class of a series' colour."""
     return f"c{index % COLOURS}"
 
 
@@ -45,7 +46,7 @@ def distributions(runs: Sequence[LabelledResult]) -> Plot:
 
 def trade_offs(runs: Sequence[LabelledResult], charts: ScoresByChart) -> Iterator[Plot]:
     """A chart for each data set and score, of the bundles that were both timed and scored."""
-    for (score, against, data), points in charts.items():
+    for (score, title), points in charts.items():
         places = {i: (runs[i].result.latency_ms["total"].p50, y) for i, (y, _) in points.items()}
         times, scores = zip(*places.values(), strict=True)
         x = Axis.spanning("p50 latency, ms", times, may_log=True)
@@ -53,10 +54,10 @@ def trade_offs(runs: Sequence[LabelledResult], charts: ScoresByChart) -> Iterato
         x = dataclasses.replace(x, start=x.end, end=x.start)
         # At least a point of score, so that a rounding error does not look like a gap.
         y = Axis.spanning(f"{score}, %", [*scores, max(scores) - 1])
-        plot = Plot(f"{score} against {against}, on {data}", x, y)
-        if len(front := list(_unbeaten(list(places.values())))) > 1:
+        plot = Plot(f"{score} {title}", x, y)
+        if len(front := list(_pareto_front(list(places.values())))) > 1:
             plot.line(front, "mark dashed")
-            plot.legend = [("mark dashed", "Those that no other beats in both")]
+            plot.legend = [("mark dashed", "Pareto front")]
         names = {i: runs[i].label + (" (emulated score)" if points[i][1] else "") for i in points}
         for index, (ms, value) in places.items():
             plot.dot((ms, value), colour(index), f"{names[index]}: {value:.2f}%, {ms:.3f} ms")
@@ -66,6 +67,7 @@ def trade_offs(runs: Sequence[LabelledResult], charts: ScoresByChart) -> Iterato
 
 
 def power(runs: Sequence[LabelledResult]) -> Plot | None:
+    """Watts over time, or None if no result has readings."""
     readings = {
         index: np.array(run.result.power.series)
         for index, run in enumerate(runs)
@@ -103,6 +105,7 @@ def rounds(verdict: Verdict) -> Plot:
 
 
 def latency_trend(series: Sequence[LabelledResult], index: int) -> Plot:
+    """p50 and p99 across commits, in the colour of that index."""
     totals = [run.result.latency_ms["total"] for run in series]
     values = [(total.p50, total.p50, total.p99) for total in totals]
     machines = [run.environment for run in series]
@@ -113,6 +116,7 @@ def latency_trend(series: Sequence[LabelledResult], index: int) -> Plot:
 
 
 def verdict_trend(series: Sequence[Verdict]) -> Plot:
+    """The change against the baseline, and its interval, across commits."""
     bounds = [(x.ratio, *(x.interval or (x.ratio, x.ratio))) for x in series]
     values = [(_percent(ratio), _percent(low), _percent(high)) for ratio, low, high in bounds]
     latest, margin = series[-1], 100 * series[-1].margin
@@ -126,7 +130,7 @@ def verdict_trend(series: Sequence[Verdict]) -> Plot:
 
 
 def commit(machine: Environment) -> str:
-    """Its start, with * for changes that were not committed. Outside a repository, the day."""
+    """The short hash, with * for uncommitted changes. Outside a repository, the date."""
     if machine.git_commit is None:
         return machine.time[:10]
     return machine.git_commit[:7] + "*" * machine.git_commit.endswith("-dirty")
@@ -140,7 +144,7 @@ def _trend(
     style: str,
     reach: float,
 ) -> Plot:
-    """Each value comes with the two ends of its band. The axis takes in `reach` too."""
+    """Each value comes with the two ends of its band. The axis also includes `reach`."""
     names = list(enumerate(map(commit, machines)))
     step = len(names) // _MOST_COMMITS_NAMED + 1
     x = Axis("Commit", -0.4, len(names) - 0.6, names[(len(names) - 1) % step :: step])
@@ -153,7 +157,7 @@ def _trend(
     return plot
 
 
-def _unbeaten(points: list[tuple[float, float]]) -> Iterator[tuple[float, float]]:
+def _pareto_front(points: list[tuple[float, float]]) -> Iterator[tuple[float, float]]:
     best = -np.inf
     for ms, score in sorted(points, key=lambda point: (point[0], -point[1])):
         if score > best:

@@ -9,12 +9,12 @@ from edgeyard.benchmarks import result_files
 from edgeyard.benchmarks.gate import verdict_text
 from edgeyard.benchmarks.profile.records import Block, Profile
 from edgeyard.benchmarks.profile.table import columns
+from edgeyard.benchmarks.scoring.evaluate import format_score
 from edgeyard.errors import InputError
 from edgeyard.manifest import UNTRAINED
 from edgeyard.reports import charts
 from edgeyard.reports.series import ResultSet, join_scores
 from edgeyard.reports.spreadsheet import as_csv
-from edgeyard.tasks.metrics.base import is_fraction
 
 
 def report(*results: result_files.PathLike, out: result_files.PathLike) -> Path:
@@ -42,7 +42,7 @@ def _as_page(results: ResultSet) -> str:
         "columns": columns,
         "parts": _parts,
     }
-    templates.filters["as_score"] = _as_score
+    templates.filters["as_score"] = format_score
     run_series, verdict_series = results.run_series, results.verdict_series
     trends = [charts.latency_trend(x, index) for index, x in enumerate(run_series) if len(x) > 1]
     runs = [series[-1] for series in run_series]
@@ -54,18 +54,14 @@ def _as_page(results: ResultSet) -> str:
         runs=runs,
         scores=scores,
         notes_on_scores=notes,
-        evaluations=results.evaluations,
+        evaluations=list(results.evaluations.values()),
         verdicts=[series[-1] for series in verdict_series],
         profiles=results.latest_profiles,
         trends=trends + [charts.verdict_trend(x) for x in verdict_series if len(x) > 1],
     )
 
 
-def _as_score(value: float, name: str) -> str:
-    return f"{value:.2%}" if is_fraction(name) else f"{value:.2f}"
-
-
 def _parts(profile: Profile, block: Block) -> list[Block]:
-    """What lies one level down, with the block's own nodes under its own name."""
+    """The block's children. Its own nodes are listed under its own name."""
     parts = profile.blocks(1, block.name)
     return parts if [part.name for part in parts] != [block.name] else []

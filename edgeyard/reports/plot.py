@@ -15,6 +15,8 @@ _SMALLEST_LOGGED = 1e-6
 
 @dataclass(frozen=True)
 class Axis:
+    """A linear or logarithmic axis, with its ticks as values and labels."""
+
     title: str
     # At the left or the bottom, and at the other end.
     start: float
@@ -24,7 +26,7 @@ class Axis:
 
     @classmethod
     def spanning(cls, title: str, values: Iterable[float], may_log: bool = False) -> "Axis":
-        """With some room at each end, and round numbers for ticks."""
+        """An axis that covers the values with some room at each end, and has round ticks."""
         low, *_, high = sorted([*values] * 2)
         if log := may_log and high > _LOG_FROM * low > 0:
             room = (high / low) ** 0.06
@@ -48,11 +50,14 @@ class Axis:
         return (scaled[:-2] - scaled[-2]) / (scaled[-1] - scaled[-2])
 
     def steps(self, count: int) -> np.ndarray:
+        """That many values, evenly spaced along it."""
         return (np.geomspace if self.log else np.linspace)(self.start, self.end, count)
 
 
 @dataclass(frozen=True)
 class Element:
+    """An SVG element, with its tooltip."""
+
     tag: str
     attributes: dict[str, object]
     text: str = ""
@@ -60,7 +65,7 @@ class Element:
 
 
 class Plot:
-    """Marks take points in the axes' units, and a `style` of the page's CSS classes."""
+    """A chart. Marks take points in the axes' units, and CSS classes as their `style`."""
 
     def __init__(
         self, title: str, x: Axis, y: Axis, size: tuple[int, int] = (540, 300), left: int = LEFT
@@ -81,17 +86,19 @@ class Plot:
         self._write(-(TOP + self._floor) / 2, 12, y.title, "middle", transform="rotate(-90)")
 
     def line(self, points: Iterable[Point], style: str, tip: str = "") -> None:
+        """Draw a line through the points."""
         path = " ".join(f"{x},{y}" for x, y in self._pixels(points))
         self.elements.append(Element("polyline", {"points": path, "class": style}, tip=tip))
 
     def dot(self, point: Point, style: str, tip: str = "", radius: float = 5) -> None:
+        """Draw a dot, which labels will avoid."""
         ((x, y),) = self._pixels([point])
         self._taken.append((x - radius, x + radius, y + 4))
         attributes = {"cx": x, "cy": y, "r": radius, "class": style}
         self.elements.append(Element("circle", attributes, tip=tip))
 
     def label(self, point: Point, text: str) -> None:
-        """Beside the point, in the nearest place that is inside the picture and still free."""
+        """Write beside the point, in the nearest free place inside the picture."""
         ((x, y),) = self._pixels([point])
         width = LETTER_WIDTH * len(text)
         places = [

@@ -13,6 +13,7 @@ _IDENTITY = {"bundle", "bundle_id", "graph_sha256", "target", "precision", "runt
 
 
 def as_csv(results: ResultSet) -> str:
+    """The table. Text that a spreadsheet would run as a formula is escaped."""
     rows = list(_rows(results))
     columns = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
@@ -42,7 +43,7 @@ def _rows(results: ResultSet) -> Iterator[Row]:
             }
             | (result.power.model_dump(exclude={"series"}) if result.power else {})
         )
-    for evaluation in results.evaluations:
+    for evaluation in results.evaluations.values():
         for scored in evaluation.results:
             yield (
                 {"kind": "eval", "bundle": scored.name}

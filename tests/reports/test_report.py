@@ -122,6 +122,57 @@ def test_results_of_one_name_are_told_apart_by_what_differs(files, tmp_path):
     assert all(text in page for text in ("net, 1 threads", "net, 4 threads", "No trend"))
 
 
+def page_of(tmp_path, *files):
+    return edgeyard.report(*files, out=tmp_path / "r.html").read_text()
+
+
+def changed(source, path, change):
+    fields = json.loads(source.read_text())
+    change(fields)
+    path.write_text(json.dumps(fields))
+    return path
+
+
+@pytest.mark.parametrize("other", [{"bundle_id": "2" * 16}, {"runtime": "another 1.0"}], ids=str)
+def test_another_bundle_of_one_name_is_a_trend_only_at_another_commit(files, tmp_path, other):
+    twin = changed(files["a"], tmp_path / "twin.json", lambda x: x["results"][0].update(other))
+    page = page_of(tmp_path, files["a"], twin)
+    assert f"net, {next(iter(other.values()))}" in page and "No trend" in page
+    page = page_of(tmp_path, files["b"], twin)
+    assert "net, " not in page and "No trend" not in page
+
+
+def test_a_pass_does_not_hide_the_regression_of_another_bundle_of_its_name(files, tmp_path):
+    def passing(fields):
+        fields["candidate"]["bundle_id"] = "2" * 16
+        fields.update(verdict="pass", latency="pass")
+
+    page = page_of(tmp_path, files["check"], changed(files["check"], tmp_path / "c.json", passing))
+    assert "Regression: " in page and "Pass: " in page
+
+
+def test_each_bundle_of_one_name_keeps_its_profile(files, tmp_path):
+    twin = changed(files["profile"], tmp_path / "p.json", lambda x: x.update(bundle_id="2" * 16))
+    assert page_of(tmp_path, files["profile"], twin).count("<h3>net") == 2
+
+
+@pytest.mark.parametrize(
+    ("against", "first_score", "charts"), [("labels", 0.9, 1), ("labels", 0.8, 2), ("net", 0.9, 2)]
+)
+def test_scores_share_a_chart_only_if_the_data_is_known_to_be_the_same(
+    files, tmp_path, against, first_score, charts
+):
+    def without_second(fields):
+        fields.update(against=against, results=fields["results"][:1])
+        fields["results"][0]["scores"]["mIoU"] = first_score
+
+    one = changed(files["eval"], tmp_path / "one.json", without_second)
+    two = changed(files["eval"], tmp_path / "two.json", lambda x: x.update(against=against))
+    page = page_of(tmp_path, files["a"], files["odd"], one, two)
+    assert len(set(re.findall('aria-label="(mIoU against.*?)"', page))) == charts
+    assert f"net: {first_score:.2%}" in page and "net: 90.00%" in page
+
+
 def test_the_table(cli, files, tmp_path):
     assert cli("report", *files.values(), "-o", tmp_path / "r.csv").status == 0
     rows = list(csv.DictReader((tmp_path / "r.csv").read_text().splitlines()))

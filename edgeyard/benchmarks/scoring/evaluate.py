@@ -17,7 +17,8 @@ from edgeyard.errors import InputError, needs_extra
 from edgeyard.manifest import Origin, Record
 from edgeyard.runtimes.runner import load, require_finite
 from edgeyard.storage import printable
-from edgeyard.tasks.base import FrameTask, Inputs, Task
+from edgeyard.tasks.base import Inputs, Task
+from edgeyard.tasks.metrics.base import is_fraction
 from edgeyard.verification.scoring import ScoredModel, score_models
 
 LABELS = "labels"
@@ -69,11 +70,11 @@ def evaluate(
     zone = images.read_mask(Path(danger_zone)) if danger_zone else None
     with ExitStack() as stack:
         opened = dict(_open(stack, os.fspath(model), threads, emulate) for model in models)
-        if len({_question(model.task) for model in opened}) != 1:
+        if len({model.task.signature for model in opened}) != 1:
             raise InputError("Give one or more models, all of the same task and classes.")
         _require_same_class_order(opened)
         reader = max((model.task for model in opened), key=lambda task: len(task.input_names))
-        if zone is not None and _question(reader)[0] != "segmentation":
+        if zone is not None and not reader.has_danger_zone:
             raise InputError("--danger-zone is for segmentation. Leave it out.")
         samples = Samples(Path(data), reader, options)
         fp32 = next((model for model, row in opened.items() if row.precision == "fp32"), None)
@@ -98,17 +99,16 @@ def evaluate(
     return Evaluation(data=samples.description, against=against, results=tuple(results))
 
 
-def _question(task: Task) -> tuple[object, ...]:
-    if isinstance(task, FrameTask):
-        return task.spec.kind, len(task.spec.classes)
-    return "tensors", task.input_names, task.output_names
+def format_score(value: float, name: str) -> str:
+    """A score as a percentage, unless its name gives a unit."""
+    return f"{value:.2%}" if is_fraction(name) else f"{value:.2f}"
 
 
 def _require_same_class_order(opened: dict[ScoredModel, ModelScores]) -> None:
     """Labels are read once, so a class must have the same index in every model that names it."""
     indices: dict[str, int] = {}
     for each, row in opened.items():
-        classes = each.task.spec.classes if isinstance(each.task, FrameTask) else ()
+        classes = each.task.classes
         for name in classes:
             if indices.setdefault(name, classes.index(name)) != classes.index(name):
                 raise InputError(
