@@ -19,7 +19,8 @@ ON_BASE_INSTALL = (
     "test_power.py",
     "test_remote.py",
     "test_runners.py",
-    "test_identity.py",
+    "test_matching.py",
+    "test_loop.py",
 )
 
 

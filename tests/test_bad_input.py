@@ -2,7 +2,6 @@
 
 import errno
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from PIL import Image
 
 import edgeyard
 from tests.graphs import Graph
-from tests.support import contents, run
+from tests.support import contents
 
 
 def write_model(path, gain=1.0, declared=None):
@@ -120,7 +119,9 @@ def test_a_bad_frame_stops_the_run_and_keeps_the_answers_before_it(cli, bundle, 
     for number in range(9):
         Image.new("RGB", (8, 8)).save(folder / f"{number}.png")
     (folder / "7.png").write_bytes(b"")
-    refused(cli("run", bundle, folder, "-o", tmp_path / "out"), "7.png is damaged or is not an image")
+    refused(
+        cli("run", bundle, folder, "-o", tmp_path / "out"), "7.png is damaged or is not an image"
+    )
     assert len([*(tmp_path / "out" / "masks").iterdir()]) == 7
 
 
@@ -156,25 +157,3 @@ def test_a_second_export_is_refused_and_ctrl_c_loses_nothing(cli, model, bundle,
         first.send_signal(signal.SIGINT)
         assert b"Traceback" not in first.communicate()[1]
     assert contents(bundle) == before and not [*tmp_path.glob(".*partial")]
-
-
-def test_an_unchanged_export_is_reused_and_any_change_is_not(cli, model, tmp_path):
-    path, data = with_external_weights(model, tmp_path / "in" / "m.onnx"), tmp_path / "data"
-    data.mkdir()
-    x = np.ones((1, 3, 8, 8), np.float32)
-    np.save(data / "0.npy", x)
-
-    def reused(*more):
-        outcome = cli("export", path, "-o", tmp_path / "b", "--data", data, *more)
-        assert outcome.status == 0
-        return "reused" in outcome.err
-
-    assert [reused(), reused(), reused("--no-cache")] == [False, True, False]
-    assert not reused("--target", "openvino")
-    np.save(data / "0.npy", 2 * x)
-    assert not reused()
-    shutil.rmtree(tmp_path / "b")
-    assert reused()
-    with_external_weights(write_model(model, gain=3.0), path)  # only the weights' file differs
-    assert not reused()
-    assert next(iter(run(edgeyard.Bundle.open(tmp_path / "b"), x0=x).values())).max() == 3

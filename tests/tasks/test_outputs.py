@@ -15,8 +15,8 @@ import edgeyard
 from edgeyard.data.run_record import is_from_a_run
 from edgeyard.tasks.outputs import OutputFolder
 from tests.graphs import Graph
+from tests.storage.test_replacing import with_mounts
 from tests.support import contents
-from tests.test_replacing import with_mounts
 
 OLD_RECORD = '{"format": "edgeyard-run", "target": "onnxruntime", "note": ""}'
 NOT_UTF8 = os.fsdecode(b"caf\xe9")

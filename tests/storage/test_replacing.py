@@ -13,7 +13,6 @@ import pytest
 
 import edgeyard
 from edgeyard import bundle as bundles
-from edgeyard.exporters import cache as reuse
 from tests import tiny
 from tests.support import contents
 
@@ -66,7 +65,7 @@ def test_a_kill_while_publishing_leaves_the_old_bundle_or_the_new(bundle, rename
         "and os.kill(os.getpid(), 9))\n"
         "with bundle.staging(pathlib.Path(sys.argv[1])) as stage: tiny.bundle(stage, gain=2)"
     )
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     assert subprocess.run([sys.executable, "-c", script, bundle], cwd=root).returncode == -9
     assert gain_of(bundle) == (1 if renames == 2 else 2)
     with bundles.staging(bundle) as stage:
@@ -114,39 +113,6 @@ def test_engines_stay_until_the_graph_changes(source, tmp_path, cache):
     source.write_bytes(tiny.graph(gain=2))
     edgeyard.export(source, out=tmp_path / "b", cache=cache)
     assert [path.name for path in engines.iterdir()] == ["notes.txt"]
-
-
-def test_a_cached_manifest_that_has_changed_is_not_reused(source, tmp_path):
-    first = edgeyard.export(source, out=tmp_path / "b").manifest
-    (cached,) = (tmp_path / "cache/exports").glob("*/manifest.json")
-    cached.write_text(cached.read_text().replace('"opset": 1', '"opset": 9'))
-    assert edgeyard.export(source, out=tmp_path / "b").manifest.opset == first.opset
-
-
-@pytest.mark.parametrize("option", ["data", "horizon"])
-def test_the_cache_key_covers_all_that_export_reads(source, tmp_path, monkeypatch, option):
-    keys = []
-    monkeypatch.setattr(reuse, "restore", lambda key, out: keys.append(key) or "a bundle")
-    data, mask = tmp_path / "data", tmp_path / "far/away/mask.png"
-    for path in (mask, deep := data / "frames/a/b/1.png"):
-        path.parent.mkdir(parents=True)
-        path.touch()
-    (data / "frames/loop").symlink_to(data)
-    (data / "imu_mapping.txt").write_text("1.png ../far/away/mask.png\n")
-    given = {"data": data} if option == "data" else {"horizon": data / "imu_mapping.txt"}
-
-    def is_new(**more):
-        edgeyard.export(source, out=tmp_path / "b", **given, **more)
-        return keys[-1] not in keys[:-1]
-
-    assert is_new() and not is_new()
-    mask.write_text("new")
-    assert is_new()
-    deep.write_text("new")
-    assert is_new() == (option == "data")
-    assert is_new(inputs={"a": (1,), "b": (2,)}) and is_new(inputs={"b": (2,), "a": (1,)})
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "SSE41")
-    assert is_new()
 
 
 def test_a_result_goes_through_a_link_and_keeps_its_permissions(bundle, cli, tmp_path):

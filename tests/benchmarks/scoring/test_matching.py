@@ -9,7 +9,7 @@ import pytest
 import edgeyard
 from edgeyard.bundle import seal
 
-STORED = Path(__file__).parents[1] / "stored"
+STORED = Path(__file__).parents[2] / "stored"
 
 
 def refitted(out, fit, **changes):
