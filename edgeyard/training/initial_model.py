@@ -1,8 +1,7 @@
 """The model that a training run starts from, and the record that its checkpoints carry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -11,41 +10,35 @@ from edgeyard.models.builtins import BUILTINS
 from edgeyard.models.catalog import RecordedModel, card_of, create_model, options_for
 from edgeyard.models.vocabulary import tokenizer_file
 from edgeyard.tasks.settings import adjusted
+from edgeyard.training.options import TrainOptions
 
 PRETRAINED = {"all": ("backbone", "text_encoder"), "image": ("backbone",), "none": ()}
 
 
-def create_initial_model(
-    name: str,
-    weights: str | None,
-    pretrained: str,
-    options: Mapping[str, Any],
-    size: Sequence[int] | None,
-    classes: Sequence[str] | None,
-    tokenizer: Path | None,
-) -> tuple[nn.Module, RecordedModel]:
+def create_initial_model(name: str, given: TrainOptions) -> tuple[nn.Module, RecordedModel]:
     """Build the model to train, with its starting weights, and the record for its checkpoints."""
-    if pretrained not in PRETRAINED:
-        raise InputError(f"--pretrained is all, image or none, not '{pretrained}'.")
     if name not in BUILTINS and not name.startswith("timm/") and not Path(name).is_file():
         raise InputError(
             f"edgeyard trains its built-in models, timm/NAME and its own checkpoints, not '{name}'."
             " `edgeyard models` lists them."
         )
-    options = options_for(name, options, classes, size)
+    options = options_for(name, given.options, given.classes, given.size)
     if name.startswith("timm/"):
         options["pretrained"] = False
-    model = create_model(name, weights, **options)
+    model = create_model(name, given.weights, **options)
     card = card_of(model)
     if card.origin.options.get("num_classes") == 1:
         raise InputError("Training needs a logit for each class. Leave out num_classes=1.")
-    if card.origin.untrained and PRETRAINED[pretrained]:
-        _load_pretrained(model, name, PRETRAINED[pretrained])
+    if card.origin.untrained and not given.resume and (parts := PRETRAINED[given.pretrained]):
+        _load_pretrained(model, name, parts)
     assert card.task is not None
-    task = adjusted(card.task, {"size": size}, classes=classes)
-    words = tokenizer_file(tokenizer, card.tokenizer).read_text("utf-8") if task.tokens else None
+    task = adjusted(card.task, {"size": given.size}, classes=given.classes)
+    tokenizer = tokenizer_file(given.tokenizer, card.tokenizer) if task.tokens else None
     return model, RecordedModel(
-        model=card.origin.name, options=card.origin.options, task=task, tokenizer=words
+        model=card.origin.name,
+        options=card.origin.options,
+        task=task,
+        tokenizer=tokenizer.read_text("utf-8") if tokenizer else None,
     )
 
 

@@ -15,7 +15,6 @@ from edgeyard.models.catalog import RecordedModel
 from edgeyard.training.objectives import Objective, Schedule
 
 log = logging.getLogger("edgeyard")
-OPTIMIZERS = ("rmsprop", "sgd", "adamw")
 _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.05, 500
 _CACHED_SENTENCES = 1024
 _PROGRESS_STEPS = 50

@@ -4,7 +4,6 @@ import logging
 import os
 import pkgutil
 import warnings
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +18,7 @@ from torch.utils.data import DataLoader
 from edgeyard.data.options import DataOptions
 from edgeyard.data.samples import Samples
 from edgeyard.data.synthetic import is_synthetic
-from edgeyard.errors import InputError, first_line, format_list
+from edgeyard.errors import InputError, first_line
 from edgeyard.models.vocabulary import tokenizer_file
 from edgeyard.runtimes.backend import usable_cores
 from edgeyard.storage import PathLike
@@ -27,7 +26,8 @@ from edgeyard.tasks import frame_task
 from edgeyard.tasks.base import FrameTask
 from edgeyard.training.batches import Examples, collate
 from edgeyard.training.initial_model import create_initial_model
-from edgeyard.training.learner import OPTIMIZERS, Learner
+from edgeyard.training.learner import Learner
+from edgeyard.training.options import TrainOptions
 from edgeyard.training.saving import AtomicCheckpointIO, BestCheckpoint, FolderLock
 
 log = logging.getLogger("edgeyard")
@@ -36,76 +36,37 @@ VALIDATION_SHARE = 0.1
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
-def train(
-    model: PathLike,
-    *,
-    data: PathLike,
-    out: PathLike,
-    val_data: PathLike | None = None,
-    weights: PathLike | None = None,
-    pretrained: str = "all",
-    freeze: Sequence[str] = (),
-    options: Mapping[str, Any] | None = None,
-    size: Sequence[int] | None = None,
-    classes: Sequence[str] | None = None,
-    tokenizer: PathLike | None = None,
-    bit_depth: int | None = None,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    optimizer: str | None = None,
-    lr: float | None = None,
-    precision: str = "fp32",
-    accelerator: str = "auto",
-    devices: int = 1,
-    nodes: int = 1,
-    workers: int | None = None,
-    resume: bool = False,
-    seed: int = 0,
-) -> Path | None:
+def train(model: PathLike, *, data: PathLike, out: PathLike, **keywords: Any) -> Path | None:
     """Train a model, and return its best checkpoint. Processes after the first return None.
 
-    The keywords are the options of `edgeyard train`.
+    The keywords are the options of `edgeyard train`, which `TrainOptions` declares.
     """
-    out, overrides = Path(out), {"epochs": epochs, "batch_size": batch_size, "lr": lr}
-    if not all(0 < n < 1e6 for n in (*overrides.values(), devices, nodes) if n is not None):
-        raise InputError("Give --epochs, --batch-size, --lr, --devices and --nodes above zero.")
-    if precision not in _PRECISIONS or optimizer not in (None, *OPTIMIZERS):
-        raise InputError(
-            f"--precision takes {format_list(_PRECISIONS)}; --optimizer {format_list(OPTIMIZERS)}."
-        )
-    last = _last_checkpoint(out, resume)
-    lightning.seed_everything(seed, workers=True, verbose=False)
-    network, record = create_initial_model(
-        os.fspath(model),
-        os.fspath(weights) if weights else None,
-        "none" if resume else pretrained,
-        options or {},
-        size,
-        classes,
-        Path(tokenizer) if tokenizer else None,
-    )
+    out, options = Path(out), TrainOptions.parse(**keywords)
+    last = _last_checkpoint(out, options.resume)
+    lightning.seed_everything(options.seed, workers=True, verbose=False)
+    network, record = create_initial_model(os.fspath(model), options)
     assert record.task is not None
     task = frame_task(record.task, lambda _: tokenizer_file(None, record.tokenizer))
     objective = pkgutil.resolve_name(task.objective)(task.spec)
-    given: dict[str, Any] = {k: v for k, v in (overrides | {"optimizer": optimizer}).items() if v}
-    plan = replace(objective.schedule, **given)
-    reading = DataOptions(bit_depth=bit_depth)
-    training, validation = _split(Path(data), Path(val_data) if val_data else None, task, reading)
-    if len(training) < 2 * devices * nodes:  # BatchNorm needs two samples
+    given = options.model_dump(include=set(vars(objective.schedule)), exclude_none=True)
+    plan, processes = replace(objective.schedule, **given), options.devices * options.nodes
+    training, validation = _split(Path(data), task, options)
+    if len(training) < 2 * processes:  # BatchNorm needs two samples
         raise InputError(f"{data} leaves {len(training)} samples to train on. Add more.")
     log.info(
         "Training on %d of %s, validating on %d",
         *(len(training), training.samples.description, len(validation)),
     )
-    batch = min(plan.batch_size, len(training) // (devices * nodes))
-    workers = min(8, usable_cores() // devices - 2) if workers is None else workers
+    batch = min(plan.batch_size, len(training) // processes)
+    spare = min(8, usable_cores() // options.devices - 2)
+    workers = spare if options.workers is None else options.workers
     loading = {"batch_size": batch, "num_workers": max(0, workers), "collate_fn": collate}
     watch = {"monitor": "validation_loss"}
     saving: dict[str, Any] = {"dirpath": out, "enable_version_counter": False}
     lock = ExitStack()
     callbacks = [
         # Another run may have finished there while this one read its data.
-        FolderLock(out, lock, lambda: _last_checkpoint(out, resume)),
+        FolderLock(out, lock, lambda: _last_checkpoint(out, options.resume)),
         BestCheckpoint(filename=BEST, save_weights_only=True, **saving, **watch),
         ModelCheckpoint(filename=LAST, **saving),
         *([EarlyStopping(patience=plan.patience, **watch)] if plan.patience else []),
@@ -114,11 +75,11 @@ def train(
         logging.getLogger(name).setLevel(logging.WARNING)
     try:
         trainer = lightning.Trainer(
-            accelerator=accelerator,
-            devices=devices,
-            num_nodes=nodes,
-            strategy="ddp_find_unused_parameters_true" if devices * nodes > 1 else "auto",
-            precision=_PRECISIONS[precision],
+            accelerator=options.accelerator,
+            devices=options.devices,
+            num_nodes=options.nodes,
+            strategy="ddp_find_unused_parameters_true" if processes > 1 else "auto",
+            precision=_PRECISIONS[options.precision],
             max_epochs=plan.epochs,
             callbacks=callbacks,
             plugins=[AtomicCheckpointIO()],
@@ -133,7 +94,7 @@ def train(
         warnings.filterwarnings("ignore", module="lightning|torch")  # about settings chosen here
         try:
             trainer.fit(
-                Learner(network, objective, plan, record, freeze),
+                Learner(network, objective, plan, record, options.freeze),
                 DataLoader(training, shuffle=True, drop_last=True, **loading),
                 DataLoader(validation, **loading),
                 ckpt_path=last,
@@ -155,12 +116,11 @@ def _last_checkpoint(out: Path, resume: bool) -> Path | None:
     return last if resume else None
 
 
-def _split(
-    data: Path, val_data: Path | None, task: FrameTask, reading: DataOptions
-) -> tuple[Examples, Examples]:
+def _split(data: Path, task: FrameTask, options: TrainOptions) -> tuple[Examples, Examples]:
     """The training and validation sets: by --val-data, the data's own splits, or its last tenth."""
+    reading = DataOptions(bit_depth=options.bit_depth)
     samples = Samples(data, task, reading, "train")
-    apart = val_data or (data if is_synthetic(data) else None)
+    apart = options.val_data or (data if is_synthetic(data) else None)
     others = Samples(apart, task, reading, "validate") if apart else samples
     for each in (samples, others):
         if not each.labelled:

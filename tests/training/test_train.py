@@ -116,7 +116,7 @@ def test_two_processes_train_and_resume(tmp_path):
     [
         (["net.py:build"], "trains its built-in models"),
         (["timm/test_resnet", "--pretrained", "none"], "your own --data"),
-        (["ewasr_resnet18", "--epochs", "0"], "above zero"),
+        (["ewasr_resnet18", "--epochs", "0"], "--epochs cannot be"),
         (["wasr_resnet18_imu", "--pretrained", "none", "--freeze", "x"], "no part x"),
     ],
 )
