@@ -14,7 +14,7 @@ from edgeyard.data import frames, images
 from edgeyard.data.options import DataOptions
 from edgeyard.data.samples import Samples
 from edgeyard.manifest import FrameSpec
-from tests.data.test_data import CLASSIFYING
+from tests.data.folders import CLASSIFYING
 
 RAMP = np.arange(256).reshape(16, 16)
 
@@ -23,9 +23,9 @@ def ramp(white):
     return np.round(RAMP * white / 255).astype(np.uint16 if white > 255 else np.uint8)
 
 
-def greys(path, **extras):
+def greys(path, **options):
     return [
-        inputs["image"][..., 0] for _, inputs in Samples(path, CLASSIFYING, DataOptions(**extras))
+        inputs["image"][..., 0] for _, inputs in Samples(path, CLASSIFYING, DataOptions(**options))
     ]
 
 

@@ -31,8 +31,8 @@ KINDS = {
 }
 
 
-def read(path, **extras):
-    return [inputs["image"] for _, inputs in Samples(path, TASK, DataOptions(**extras))]
+def read(path, **options):
+    return [inputs["image"] for _, inputs in Samples(path, TASK, DataOptions(**options))]
 
 
 def error(frame, expected):

@@ -26,7 +26,7 @@ def scored(scorer, *pairs):
     return scorer
 
 
-def test_masks():
+def test_mask_scores_match_a_worked_example():
     true = picture("......", "~~~~~~", "##~~~#", "~~~~~~", "~~?~~~")
     mask = picture("......", ".~~~~~", "#~~~~~", "~~~~~~", "~~#~#~")
     zone = np.repeat([[0], [0], [1], [0], [0]], 6, 1).astype(np.uint8)
@@ -62,7 +62,7 @@ def boxes(*rows):
     return {"boxes": table[:, :4], "scores": table[:, 4], "classes": np.zeros(len(table), int)}
 
 
-def test_boxes():
+def test_box_scores_match_a_worked_example():
     # Ranked: a perfect box, a false one, then one with an IoU of 0.72.
     first = boxes((0, 0, 10, 10, 0.9), (50, 50, 60, 60, 0.8)), boxes((0, 0, 10, 10, 1))
     second = boxes((0, 0, 10, 7.2, 0.2)), boxes((0, 0, 10, 10, 1))
@@ -83,7 +83,7 @@ def test_no_boxes_at_all_score_zero_and_another_class_is_no_match():
     assert (other.scores()["AP50"], other.seen) == (0, [0])
 
 
-def test_classes():
+def test_top_1_and_top_5_count_the_right_labels():
     logits = {"logits": np.array([9, 8, 7, 6, 5, 4.0])}
     scorer = scored(ClassScorer(), *((logits, {"label": label}) for label in (0, 4, 5, 1)))
     assert scorer.scores() == {"top-1": 0.25, "top-5": 0.75}
@@ -156,7 +156,7 @@ def test_a_frames_weight_counts_it_that_many_times(make, draw):
     assert set(weighted) == set(make().names)
 
 
-def test_tensor_errors():
+def test_tensor_errors_are_relative_to_fp32():
     expected = {"y": np.array([3.0, 4]), "ids": np.array([1, 2, 3, 4])}
     actual = {"y": np.array([3, 4.5]), "ids": np.array([1, 2, 3, 9])}
     assert scored(TensorScorer(), (actual, expected)).scores() == pytest.approx(

@@ -120,6 +120,6 @@ def test_two_processes_train_and_resume(tmp_path):
         (["wasr_resnet18_imu", "--pretrained", "none", "--freeze", "x"], "no part x"),
     ],
 )
-def test_bad_requests(cli, tmp_path, arguments, message):
+def test_bad_options_are_refused(cli, tmp_path, arguments, message):
     outcome = cli("train", *arguments, "--data", "synthetic", "-o", tmp_path)
     assert outcome.status == 2 and message in outcome.err
