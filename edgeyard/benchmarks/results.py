@@ -122,15 +122,6 @@ class Device(Record):
         engine = None if self.dla_core is None else "DLA"
         return ", ".join(filter(None, (self.name, engine, self.link_speed)))
 
-    @property
-    def placement(self) -> str | None:
-        """A sentence on which layers fell back to the GPU, if it was not the first choice."""
-        if self.dla_core is None:
-            return None
-        layers, core = ", ".join(self.fell_back), f"DLA {self.dla_core}"
-        fell_back = f"These layers fell back from {core} to the GPU: {layers}"
-        return fell_back if layers else f"Every layer runs on {core}."
-
 
 class BenchResult(Record):
     """One bundle's figures."""

@@ -9,10 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
+from edgeyard.cli.options import with_options
 from edgeyard.errors import InputError
+from edgeyard.runtimes.registry import run_options
 
 
 def option(help: str, metavar: str | None = None, *names: str) -> Any:
+    """An option whose help line states its own default."""
     return typer.Option(*names, help=help, metavar=metavar, show_default=False)
 
 
@@ -24,9 +27,20 @@ Classes = Annotated[str | None, option("Class names: a,b,c or a file of one a li
 Tokenizer = Annotated[
     Path | None, option("Grounding: a tokenizer.json. Default: BERT's, from the hub.", "FILE")
 ]
-Split = Annotated[str | None, option("One of the data set's own, like val or testA.", "NAME")]
 BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder made by export.")]
-Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. Default: every core.")]
+Threads = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The number of CPU threads. Default: one for each core."),
+]
+FrameSize = Annotated[
+    str | None, option("The size of the frames to time with. Default: the model's input.", "HxW")
+]
+Emulate = Annotated[
+    bool, option("Run on the CPU's emulator, at the target's precision.", None, "--emulate")
+]
+JsonFile = Annotated[Path | None, option("Also save the result to this JSON file.", "FILE")]
+# The camera is chosen by `run`'s INPUT, and so has no flag.
+with_run_options = with_options(*run_options(), skip=("camera",))
 Horizon = Annotated[
     Path | None,
     typer.Option(

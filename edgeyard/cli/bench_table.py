@@ -14,6 +14,7 @@ from edgeyard.benchmarks.results import (
 from edgeyard.cli.tables import print_table
 from edgeyard.errors import format_list
 from edgeyard.manifest import UNTRAINED
+from edgeyard.runtimes.registry import get_target
 
 Rows = Iterator[tuple[str, str]]
 _ABSENT = "not measured"
@@ -130,7 +131,7 @@ def _notes(result: BenchResult) -> Iterator[str]:
         yield f"Each change of a static input adds {static.p50:.3f} ms (p50) to one frame."
     if result.power:
         yield f"Power is from {result.power.meter}, with the idle draw included."
-    if result.device and result.device.placement:
-        yield result.device.placement
+    if result.device:
+        yield from get_target(result.target).device_notes(result.device)
     for field, reason in result.not_measured.items():
         yield f"{_FIELD_NAMES.get(field, field)} was {_ABSENT}: {reason.rstrip('.')}."

@@ -1,59 +1,55 @@
 """The commands that compare, profile and report."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import edgeyard
 from edgeyard.cli import arguments
+from edgeyard.cli.arguments import option, with_run_options
+from edgeyard.errors import InputError
 from edgeyard.verification.shares import parse_share
 
-_SIDE = "A bundle, or a file from `bench --json`."
-Dla = Annotated[int | None, typer.Option(metavar="CORE", help="A Jetson's DLA core.")]
-JsonFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Save the result as JSON.")]
+_COMPARED = "A bundle, or a file from `bench --json`."
 
 
+@with_run_options
 def check(
-    baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help=_SIDE)],
-    candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help=_SIDE)],
+    baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help=_COMPARED)],
+    candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help=_COMPARED)],
     margin: Annotated[
-        str, typer.Option(metavar="X%", help="How much slower the candidate may be.")
+        str, option("How much slower the candidate may be. Default: 5%.", "X%")
     ] = "5%",
-    rounds: Annotated[int, typer.Option(help="After this many, it is inconclusive.")] = 40,
+    rounds: Annotated[
+        int, option("Give up as inconclusive after this many rounds. Default: 40.", "N")
+    ] = 40,
     threads: arguments.Threads = None,
-    frame_size: Annotated[
-        str | None, typer.Option(metavar="HxW", help="Your camera's. Default: the model's size.")
-    ] = None,
-    dla: Dla = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="ID", help="An OAK's id or address.")
-    ] = None,
+    frame_size: arguments.FrameSize = None,
     allow_different: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="WHAT",
-            help="Let a stored result differ in runtime, hardware, power-mode, threads or "
-            "frame-size. Repeatable.",
+        option(
+            "Let a stored result differ in runtime, hardware, power-mode, threads or frame-size. "
+            "Repeatable.",
+            "WHAT",
         ),
     ] = None,
-    max_p99_ms: Annotated[float | None, typer.Option(help="A limit on p99 latency.")] = None,
-    min_fps: Annotated[float | None, typer.Option(help="A limit on frames a second.")] = None,
-    max_joules: Annotated[float | None, typer.Option(help="A limit on joules a frame.")] = None,
+    max_p99_ms: Annotated[float | None, option("Fail if p99 latency is above this.", "MS")] = None,
+    min_fps: Annotated[float | None, option("Fail if the frame rate is below this.", "X")] = None,
+    max_joules: Annotated[float | None, option("Fail if a frame takes more energy.", "J")] = None,
     min_accuracy: Annotated[
-        str | None, typer.Option(metavar="X%", help="A limit on the candidate's score in --eval.")
+        str | None, option("Fail if the candidate's score in --eval is below this.", "X%")
     ] = None,
     evaluation: Annotated[
-        Path | None, typer.Option("--eval", metavar="FILE", help="A file from `eval --json`.")
+        Path | None, option("The file from `eval --json` for --min-accuracy.", "FILE", "--eval")
     ] = None,
     score: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Which score. Default: the task's main one.")
+        str | None, option("The score for --min-accuracy. Default: the task's main one.", "NAME")
     ] = None,
-    markdown: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Save a job summary.")
-    ] = None,
-    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Save JUnit XML.")] = None,
-    json: JsonFile = None,
+    markdown: Annotated[Path | None, option("Also save a job summary in Markdown.", "FILE")] = None,
+    junit: Annotated[Path | None, option("Also save the result as JUnit XML.", "FILE")] = None,
+    json: arguments.JsonFile = None,
+    **options: Any,
 ) -> None:
     """Fail if a candidate is slower than its baseline, allowing for noise, or misses a limit."""
     from edgeyard.benchmarks import result_files
@@ -68,16 +64,15 @@ def check(
         parse_share(margin, "--margin", LARGEST_MARGIN),
         threads=threads,
         frame_size=arguments.frame_size(frame_size),
-        dla=dla,
-        device=device,
         rounds=rounds,
         allow_different=allow_different or (),
         max_p99_ms=max_p99_ms,
         min_fps=min_fps,
         max_joules=max_joules,
-        min_accuracy=None if min_accuracy is None else parse_share(min_accuracy, "--min-accuracy"),
+        min_accuracy=None if min_accuracy is None else _parse_accuracy(min_accuracy),
         evaluation=evaluation,
         score=score,
+        **options,
     )
     for table in verdict_text.tables(verdict):
         tables.print_table(table.rows, table.header, table.text_columns)
@@ -92,18 +87,26 @@ def check(
     raise typer.Exit(verdict.exit_status)
 
 
+def _parse_accuracy(text: str) -> float:
+    share = parse_share(text, "--min-accuracy")
+    if share == 0.01 and "%" not in text:  # read as 1%, a limit meant as 100% would pass anything
+        raise InputError("--min-accuracy 1 could be a fraction or a percentage. Write 1% or 100%.")
+    return share
+
+
+@with_run_options
 def profile(
     bundle: arguments.BundlePath,
-    depth: Annotated[int, typer.Option(min=1, help="Levels of modules to tell apart.")] = 2,
-    within: Annotated[
-        str, typer.Option(metavar="MODULE", help="Show only this module, to --depth below it.")
-    ] = "",
+    depth: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How many levels of modules to list.")
+    ] = 2,
+    within: Annotated[str, option("List only the modules inside this one.", "MODULE")] = "",
     threads: arguments.Threads = None,
     runs: Annotated[
-        int | None, typer.Option(help="Up to 100. Default: those of 2 seconds, and at least 5.")
+        int | None, option("The number of runs to time, up to 100. Default: 2 seconds' worth.", "N")
     ] = None,
-    dla: Dla = None,
-    json: JsonFile = None,
+    json: arguments.JsonFile = None,
+    **options: Any,
 ) -> None:
     """Show time, MACs and parameters by PyTorch module."""
     from edgeyard.benchmarks import result_files
@@ -112,7 +115,7 @@ def profile(
     from edgeyard.cli import tables
 
     result_files.require_writable([json], [bundle])
-    made = edgeyard.profile(bundle, threads, runs, dla=dla)
+    made = edgeyard.profile(bundle, threads, runs, **options)
     blocks = made.blocks(depth, within)
     total = joined("Total", blocks)
     cells = columns(total)
@@ -134,7 +137,7 @@ def report(
     ],
     out: Annotated[
         Path,
-        typer.Option("-o", "--out", metavar="FILE", help="A page, or a table if it ends in .csv."),
+        typer.Option("-o", "--out", metavar="FILE", help="The .html or .csv file to write."),
     ],
 ) -> None:
     """Write one self-contained HTML page, or a CSV file, from results."""

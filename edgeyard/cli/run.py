@@ -1,22 +1,22 @@
 """The commands that execute a bundle."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import edgeyard
 from edgeyard.cli import arguments
-from edgeyard.cli.arguments import option
+from edgeyard.cli.arguments import option, with_run_options
+from edgeyard.cli.options import with_options
+from edgeyard.data.options import DataOptions
 from edgeyard.errors import InputError
 
 CAMERA = "camera"
-Dla = Annotated[int | None, option("A Jetson's DLA core, with the GPU for what it lacks.", "N")]
-Device = Annotated[
-    str | None, option("An OAK's id, USB port or IP address. Default: the first free one.", "ID")
-]
 
 
+@with_run_options
+@with_options(DataOptions, skip=("split",))
 def run(
     bundle: arguments.BundlePath,
     source: Annotated[
@@ -24,31 +24,27 @@ def run(
         typer.Argument(
             metavar="INPUT",
             help="An image, a folder, a video or a data set's YAML; .npz files for a model with "
-            "no task; or `camera` for an OAK's own.",
+            "no task; or `camera` for the device's own.",
         ),
     ],
-    out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="Where answers go.")],
-    prompt: arguments.Prompt = None,
-    radar: arguments.Radar = None,
-    horizon: arguments.Horizon = None,
-    intrinsics: arguments.IntrinsicsText = None,
-    bit_depth: arguments.BitDepth = None,
+    out: Annotated[
+        Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write the answers to.")
+    ],
     threads: arguments.Threads = None,
-    emulate: Annotated[
-        bool, typer.Option("--emulate", help="Compute on the CPU, rounding as the target does.")
-    ] = False,
+    emulate: arguments.Emulate = False,
     mods: Annotated[
         bool, typer.Option("--mods", help="Also write the masks as the MODS evaluator reads them.")
     ] = False,
     frames: Annotated[
-        int | None, typer.Option(min=1, help="How many from the camera. Default: until Ctrl-C.")
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Stop the camera after this many. Default: at Ctrl-C."
+        ),
     ] = None,
-    dla: Dla = None,
-    device: Device = None,
+    **options: Any,
 ) -> None:
     """Write a bundle's masks, overlays or predictions for your frames."""
     from edgeyard.cli import tables
-    from edgeyard.data.options import DataOptions
     from edgeyard.data.samples import Samples
     from edgeyard.runtimes.apply import apply
     from edgeyard.runtimes.backend import Settings
@@ -60,14 +56,11 @@ def run(
     live = source == CAMERA
     if frames and not live:
         raise InputError(f"--frames is for the camera, and INPUT is {source}. Leave it out.")
-    camera = arguments.numbers(intrinsics, 4, "--intrinsics")
-    extras = DataOptions(
-        horizon=horizon, intrinsics=camera, radar=radar, prompt=prompt, bit_depth=bit_depth
-    )
+    data = DataOptions.parse(**{name: options.pop(name, None) for name in DataOptions.model_fields})
     opened = edgeyard.Bundle.open(bundle)
     task = task_for(opened)
-    samples = CameraSamples(task, extras, frames) if live else Samples(Path(source), task, extras)
-    settings = Settings(threads, options={"dla": dla, "device": device, "camera": live})
+    samples = CameraSamples(task, data, frames) if live else Samples(Path(source), task, data)
+    settings = Settings(threads, options=options | {CAMERA: live})
     with Runner(opened, settings, emulate, task) as runner:
         if isinstance(samples, CameraSamples):
             samples.frames = runner.frames()
@@ -77,41 +70,47 @@ def run(
     tables.warn_if_untrained(opened.manifest.model)
 
 
-def build(bundle: arguments.BundlePath, dla: Dla = None) -> None:
-    """Build a TensorRT bundle's engine for this GPU, and check it against the probe."""
+@with_run_options
+def build(bundle: arguments.BundlePath, **options: Any) -> None:
+    """Build a bundle's engine for this machine ahead of its first use, and check it."""
     from edgeyard.cli import tables
     from edgeyard.runtimes import runner
     from edgeyard.runtimes.backend import Settings
 
     opened = edgeyard.Bundle.open(bundle)
-    print(runner.build(opened, Settings(options={"dla": dla})))
+    print(runner.build(opened, Settings(options=options)))
     tables.warn_if_untrained(opened.manifest.model)
 
 
+@with_run_options
 def bench(
-    bundles: Annotated[list[Path], typer.Argument(metavar="BUNDLE...", help="Several take turns.")],
+    bundles: Annotated[
+        list[Path], typer.Argument(metavar="BUNDLE...", help="One bundle, or several to compare.")
+    ],
     threads: arguments.Threads = None,
-    seconds: Annotated[float, typer.Option(help="Time for each bundle, in each mode.")] = 5.0,
-    runs: Annotated[int | None, option("Frames for each, in place of --seconds.", "N")] = None,
-    frame_size: Annotated[
-        str | None, option("Your camera's. Default: the model's size.", "HxW")
-    ] = None,
+    seconds: Annotated[
+        float, option("How long to run each bundle for each measurement. Default: 5.", "S")
+    ] = 5.0,
+    runs: Annotated[int | None, option("Run this many frames instead of --seconds.", "N")] = None,
+    frame_size: arguments.FrameSize = None,
     fps: Annotated[
-        float | None, option("Also run at this rate, for missed frames and power.", "X")
+        float | None, option("Also feed frames at this rate, and count those missed.", "X")
     ] = None,
     score: Annotated[
-        list[float] | None, option("Each bundle's accuracy, like 70.0, for mEPT. Repeatable.", "X")
+        list[float] | None,
+        option("An accuracy, like 70.0, to divide by the watts (mEPT). One for each bundle.", "X"),
     ] = None,
     meter_command: Annotated[
-        str | None, option("A program that keeps printing watts, one a line.", "COMMAND")
+        str | None, option("Read power from a program that prints watts, one a line.", "COMMAND")
     ] = None,
-    meter_port: Annotated[str | None, option("A serial port that does so.", "PORT[@BAUD]")] = None,
-    dla: Dla = None,
-    device: Device = None,
+    meter_port: Annotated[
+        str | None, option("Read power from a serial port that sends such lines.", "PORT[@BAUD]")
+    ] = None,
     latency_only: Annotated[
         bool, option("Skip throughput, power and memory.", None, "--latency-only")
     ] = False,
-    json: Annotated[Path | None, option("Save the raw samples and the machine.", "FILE")] = None,
+    json: arguments.JsonFile = None,
+    **options: Any,
 ) -> None:
     """Measure latency, throughput, power and memory, from frame in to answer out."""
     from edgeyard.benchmarks import result_files
@@ -128,9 +127,8 @@ def bench(
         scores=score or (),
         meter_command=meter_command,
         meter_port=meter_port,
-        dla=dla,
-        device=device,
         latency_only=latency_only,
+        **options,
     )
     bench_table.print_report(report)
     if json:

@@ -1,13 +1,15 @@
 """`edgeyard train` and `edgeyard eval`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import edgeyard
 from edgeyard.cli import arguments
 from edgeyard.cli.arguments import option
+from edgeyard.cli.options import with_options
+from edgeyard.data.options import DataOptions
 
 if TYPE_CHECKING:
     from edgeyard.benchmarks.scoring.evaluate import Evaluation
@@ -20,24 +22,28 @@ def train(
         str, typer.Argument(metavar="MODEL", help="A built-in name, timm/NAME or a checkpoint.")
     ],
     data: Data,
-    out: Annotated[Path, option("Where best.ckpt and last.ckpt go.", "DIR", "-o", "--out")],
+    out: Annotated[Path, option("The folder for best.ckpt and last.ckpt.", "DIR", "-o", "--out")],
     val_data: Annotated[
-        Path | None, option("To validate on. Default: the last tenth of --data.", "DIR")
+        Path | None, option("The data to validate on. Default: the last tenth of --data.", "DIR")
     ] = None,
     weights: Annotated[str | None, option("Start from these weights.", "FILE|URL")] = None,
     pretrained: Annotated[
         str, option("Which encoders start pretrained: all (default), image or none.", "WHICH")
     ] = "all",
     freeze: Annotated[
-        list[str] | None, option("A part to leave as it is, like backbone. Repeatable.", "PART")
+        list[str] | None, option("A part not to train, like backbone. Repeatable.", "PART")
     ] = None,
     settings: arguments.Settings = None,
     size: arguments.Size = None,
     classes: arguments.Classes = None,
     tokenizer: arguments.Tokenizer = None,
     bit_depth: arguments.BitDepth = None,
-    epochs: Annotated[int | None, option("Default: the paper's.", "N")] = None,
-    batch_size: Annotated[int | None, option("For each device. Default: the paper's.", "N")] = None,
+    epochs: Annotated[
+        int | None, option("The number of epochs. Default: the paper's.", "N")
+    ] = None,
+    batch_size: Annotated[
+        int | None, option("Samples in a batch, on each device. Default: the paper's.", "N")
+    ] = None,
     optimizer: Annotated[
         str | None, option("rmsprop, sgd or adamw. Default: the paper's.", "NAME")
     ] = None,
@@ -45,12 +51,17 @@ def train(
     precision: Annotated[str, option("fp32 (default), or mixed bf16 or fp16.", "P")] = "fp32",
     accelerator: Annotated[str, option("auto (default), cpu or gpu.", "KIND")] = "auto",
     devices: Annotated[int, option("GPUs or CPU processes on each machine. Default: 1.", "N")] = 1,
-    nodes: Annotated[int, option("Machines. Default: 1.", "N")] = 1,
+    nodes: Annotated[int, option("The number of machines. Default: 1.", "N")] = 1,
     workers: Annotated[
         int | None, option("Processes that read data, for each device.", "N")
     ] = None,
-    resume: Annotated[bool, option("Go on from last.ckpt in -o.", None, "--resume")] = False,
-    seed: Annotated[int, typer.Option(min=0, max=2**31, help="Of weights and order.")] = 0,
+    resume: Annotated[bool, option("Continue from last.ckpt in -o.", None, "--resume")] = False,
+    seed: Annotated[
+        int,
+        typer.Option(
+            min=0, max=2**31, metavar="N", help="The seed for the weights and the samples' order."
+        ),
+    ] = 0,
 ) -> None:
     """Train a model, and write a checkpoint that `export` takes with no further options."""
     best = edgeyard.train(
@@ -82,32 +93,30 @@ def train(
         print(f"Wrote {best}. Score it with `edgeyard eval`, or deploy it with `edgeyard export`.")
 
 
+@with_options(DataOptions)
 def evaluate(
     models: Annotated[
-        list[Path], typer.Argument(metavar="BUNDLE|CHECKPOINT...", help="Set side by side.")
+        list[Path],
+        typer.Argument(
+            metavar="BUNDLE|CHECKPOINT...", help="The models to score, on the same samples."
+        ),
     ],
     data: Data,
-    split: arguments.Split = None,
     danger_zone: Annotated[
         Path | None, option("A mask that is non-zero where obstacles are close.", "FILE")
     ] = None,
-    prompt: arguments.Prompt = None,
-    radar: arguments.Radar = None,
-    horizon: arguments.Horizon = None,
-    intrinsics: arguments.IntrinsicsText = None,
-    bit_depth: arguments.BitDepth = None,
     threads: arguments.Threads = None,
-    emulate: Annotated[
-        bool, option("Compute on the CPU, rounding as the target does.", None, "--emulate")
-    ] = False,
-    json: Annotated[Path | None, option("Save the scores.", "FILE")] = None,
+    emulate: arguments.Emulate = False,
+    json: arguments.JsonFile = None,
+    **data_options: Any,
 ) -> None:
     """Score bundles or checkpoints: on labels, or else by agreement with the first in FP32."""
     from edgeyard.benchmarks.result_files import require_writable
     from edgeyard.cli import tables
     from edgeyard.data.data_sets import files_of
 
-    read = (place for path in (data, radar, horizon) if path for place in files_of(path))
+    paths = data, *DataOptions.parse(**data_options).data_paths
+    read = (place for path in paths for place in files_of(path))
     require_writable([json], [*models, danger_zone, *read])
     evaluation = edgeyard.evaluate(
         *models,
@@ -115,13 +124,8 @@ def evaluate(
         threads=threads,
         emulate=emulate,
         danger_zone=danger_zone,
-        split=split,
-        prompt=prompt,
-        radar=radar,
-        horizon=horizon,
-        intrinsics=arguments.numbers(intrinsics, 4, "--intrinsics"),
-        bit_depth=bit_depth,
         progress=tables.progress,
+        **data_options,
     )
     _print_evaluation(evaluation)
     if json:

@@ -27,9 +27,10 @@ from edgeyard.benchmarks.results import BenchReport, BenchResult, Environment
 from edgeyard.benchmarks.timing.bench import MOST_RUNS, bench, require_valid
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, format_list
-from edgeyard.options import Size
+from edgeyard.options import Size, require_known
 from edgeyard.runtimes.backend import Settings
-from edgeyard.runtimes.registry import get_target
+from edgeyard.runtimes.registry import run_options
+from edgeyard.runtimes.runner import target_of
 from edgeyard.storage import printable
 
 log = logging.getLogger("edgeyard")
@@ -52,19 +53,21 @@ def check(
     min_accuracy: float | None = None,
     evaluation: PathLike | None = None,
     score: str | None = None,
-    **run_options: Any,
+    **options: Any,
 ) -> Verdict:
     """Whether `candidate` is slower than `baseline` by more than `margin`, or misses a limit.
 
     Each is a bundle, or a file from `bench`. The keywords are the options of `edgeyard check`.
     """
+    # Two stored results load no target, and a misspelt limit must not go unnoticed.
+    require_known(options, [name for model in run_options() for name in model.model_fields])
     require_valid(threads, frame_size)
     _require_valid_rules(margin, rounds, allow_different)
     if min_accuracy is None and (evaluation or score):
         raise InputError("--eval and --score only apply to --min-accuracy. Add it.")
     time_limits = TimeLimits(max_p99_ms, min_fps, max_joules)
     here = machine.environment()
-    settings = Settings(threads, options=run_options)
+    settings = Settings(threads, options=options)
     old, new = sides = _open([Path(baseline), Path(candidate)], here, settings, frame_size)
     limits, on_accuracy = [], None
     if min_accuracy is not None:
@@ -90,11 +93,11 @@ def check(
         notes.append(f"The machine throttled ({causes}), which slowed both bundles.")
     summaries = [old.summary(), new.summary()]
     if time_limits.given:
-        result = _long_run(new, summaries[1].ms, max_joules is not None, run_options)
+        result = _long_run(new, summaries[1].ms, max_joules is not None)
         limits[:0] = time_limits.applied_to(result)
     grew = []
     if latency == "regression":
-        profiles, caveats = _profiles(sides, run_options)
+        profiles, caveats = _profiles(sides)
         grew = grown(summaries, profiles)
         notes += caveats
     if latency == "inconclusive":
@@ -152,7 +155,7 @@ def _rounds(sides: Sequence[LiveRun | StoredRun], most: int) -> Iterator[float]:
     live = [side for side in sides if isinstance(side, LiveRun)]
     stored = [side for side in sides if isinstance(side, StoredRun)]
     # A device may open in only one process, or have no memory for two models.
-    together = all(get_target(side.bundle.manifest.target).on_host for side in live)
+    together = all(target_of(side.bundle).on_host for side in live)
     # Two files give the same verdict each time.
     shuffle = order if live else random.Random(0)
     stretches = [side.stretches(most, shuffle) for side in stored]
@@ -166,9 +169,7 @@ def _rounds(sides: Sequence[LiveRun | StoredRun], most: int) -> Iterator[float]:
         yield new / old
 
 
-def _long_run(
-    side: LiveRun | StoredRun, ms: float, with_power: bool, run_options: dict[str, Any]
-) -> BenchResult:
+def _long_run(side: LiveRun | StoredRun, ms: float, with_power: bool) -> BenchResult:
     """A result for the limits. Short turns beside another bundle say little of p99 or power."""
     if isinstance(side, StoredRun):
         return side.result
@@ -178,18 +179,16 @@ def _long_run(
         runs=min(max(int(_LIMITS_MS / ms), P99_FRAMES), MOST_RUNS),
         frame_size=side.frame_size,
         latency_only=not with_power,
-        **run_options,
+        **side.settings.options,
     ).results[0]
 
 
-def _profiles(
-    sides: Sequence[ComparedRun], run_options: dict[str, Any]
-) -> tuple[list[Profile], list[str]]:
+def _profiles(sides: Sequence[ComparedRun]) -> tuple[list[Profile], list[str]]:
     """Profile both bundles, or neither if one is stored. Also returns notes on what is missing."""
     live = [side for side in sides if isinstance(side, LiveRun) and side.bundle.manifest.layers]
     if len(live) < len(sides):
         return [], ["To see which modules grew, give two bundles."]
-    profiles = [profile(x.path, x.settings.threads, **run_options) for x in live]
+    profiles = [profile(x.path, x.settings.threads, **x.settings.options) for x in live]
     reasons = {made.not_timed for made in profiles if made.not_timed}
     return profiles, [f"{reason} Modules are named by their MACs." for reason in reasons]
 

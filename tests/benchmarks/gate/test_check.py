@@ -230,6 +230,8 @@ def test_a_damaged_bundle_and_a_crash_are_errors_and_not_verdicts(
     [
         ["--margin", "0.1"],
         ["--min-accuracy", "0.9"],
+        ["--min-accuracy", "1"],
+        ["--min-accuracy", "1.0"],
         ["--margin", "nan%"],
         ["--margin", "-1%"],
         ["--margin", "some"],
@@ -250,6 +252,11 @@ def test_bad_options_are_refused_and_nothing_is_lost(cli, stored, options, monke
     monkeypatch.chdir(path.parent)
     done = cli("check", path, path, *options)
     assert (done.status, done.out, path.read_bytes()) == (2, "", before)
+
+
+def test_a_misspelt_limit_is_refused(stored):
+    with pytest.raises(edgeyard.InputError, match="no option 'min_fsp'"):
+        edgeyard.check(stored(), stored(), min_fsp=1000)
 
 
 def test_names_stay_text(cli, stored, tmp_path):
