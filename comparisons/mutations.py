@@ -21,7 +21,7 @@ import edgeyard
 from comparisons import faults
 from comparisons.common import header, row
 from comparisons.real_models import real_models
-from edgeyard.exporters.rewriting import Rewriting
+from edgeyard.exporters import rewriting
 from edgeyard.runtimes import emulator, onnx_runtime
 from edgeyard.runtimes import target as targets
 from edgeyard.runtimes.backend import Settings
@@ -54,13 +54,13 @@ def optimised(model, exact_int8=True):
 
 def refuses_export(model, out, fault, depth):
     """With the fault as a last pass. In FP16, whose check of the passes is the widest."""
-    run = Rewriting.run
+    lower = rewriting.lower
 
-    def faulty(self):
-        faults.inject(run(self).model, fault, depth)
-        return self
+    def faulty(*arguments):
+        faults.inject((lowered := lower(*arguments)).model, fault, depth)
+        return lowered
 
-    with mock.patch.object(Rewriting, "run", faulty):
+    with mock.patch.object(rewriting, "lower", faulty):
         try:
             model.export(out, target="tensorrt")
         except edgeyard.VerificationError:

@@ -20,15 +20,17 @@ FileName = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
 
 
 class Record(BaseModel):
+    """An immutable part of a stored file, which refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
 
 class OutputPart(Record):
     """Channels of an output that have one scale, such as the scores beside box corners."""
 
-    # Half-open ranges along the rule's axis. None of them means the whole output.
+    # Half-open ranges along the rule's axis. Empty for the whole output.
     channels: tuple[tuple[int, int], ...] = ()
-    # Its usual root mean square, which stands in where a sample's own is smaller.
+    # Its typical root mean square. An error is relative to this if the sample's own is smaller.
     scale: float = 0
     # The largest value that it can take, where a sigmoid or a softmax bounds it.
     bound: float | None = None
@@ -51,10 +53,12 @@ class OutputRule(Record):
 
 
 class TensorSpec(Record):
+    """An input or an output of a graph."""
+
     name: str
     shape: tuple[int | None, ...]
     dtype: str
-    # A graph cannot give an output the name of an input, though a module can.
+    # The name that callers get it by, if that is also an input's, which ONNX does not allow.
     returned_as: str | None = None
     # For an output. None in bundles of format 1.
     rule: OutputRule | None = None
@@ -82,13 +86,15 @@ class FrameSpec(Record):
 
 
 class TaskSpec(Record):
+    """What a model that takes frames does, and the settings of its pre- and post-processing."""
+
     # The name of a registered task.
     kind: str
     frame: FrameSpec
     classes: tuple[str, ...] = ()
     horizon: bool = False
     radar: bool = False
-    # The length of a prompt, with its two markers. Zero for a model that takes none.
+    # The length of a text input, with its start and end tokens. Zero for a model that takes none.
     tokens: int = Field(default=0, ge=0, le=512)
     # Detection: whether a row holds an object's confidence before its classes', as YOLOv5's does.
     objectness: bool = False
@@ -116,6 +122,8 @@ class Origin(Record):
 
 
 class GraphSize(Record):
+    """The counts that export's table shows before and after each pass."""
+
     nodes: int
     macs: int
     parameters: int
@@ -132,6 +140,8 @@ class Layer(Record):
 
 
 class PassRecord(Record):
+    """One run of a pass that changed the graph."""
+
     name: str
     rewrites: int
     before: GraphSize
@@ -166,7 +176,7 @@ class LabelledScore(Record):
 
 
 class ClassDrop(Record):
-    """The drop of one class, and the least that it can be, given how few instances it has."""
+    """The drop in one class's score, with a lower confidence bound."""
 
     score: str
     drop: float
@@ -186,17 +196,17 @@ class Accuracy(Record):
     # None is no limit.
     max_drop: float | None
     max_lost: float | None
-    # The rest came with format 2. The least and the most that each drop can be.
+    # The rest came with format 2. A confidence interval for each drop.
     intervals: dict[str, tuple[float, float]] = {}
     labelled: dict[str, LabelledScore] = {}
     # Why the data's labels were not used.
     labels_ignored: str | None = None
-    # The share of the `answers` that differ from FP32's, and the least that it can be.
+    # The share of the `answers` that differ from FP32's, with a lower confidence bound.
     answers: str = "answers"
     changed: float | None = None
     changed_at_least: float = 0
     worst_class: ClassDrop | None = None
-    # With too few frames to show that it holds, a graph fails only if it clearly does not.
+    # False with too few frames to prove the budget. A graph then fails only if it clearly misses.
     conclusive: bool = True
 
 
@@ -204,10 +214,10 @@ class Attempt(Record):
     """One graph that the search for a precision tried."""
 
     precision: str
-    # Layers left in a higher precision, and the share of all MACs that is not.
+    # The number of layers kept in a higher precision, and the share of the MACs in the reduced one.
     kept: int
     reduced_share: float
-    # Measured on the target. Where it was not at hand, the cost model's figure, with FP32 as 1.
+    # The time on the target or, if export could not run that, the cost model's, with FP32 as 1.
     milliseconds: float | None = None
     estimated_cost: float | None = None
     accuracy: Accuracy | None = None
@@ -215,6 +225,8 @@ class Attempt(Record):
 
 
 class Verification(Record):
+    """What export checked, what it only compiled, and what it could not check."""
+
     checks: tuple[Check, ...]
     user_samples: int = 0
     accuracy: Accuracy | None = None
@@ -223,6 +235,8 @@ class Verification(Record):
 
 
 class Manifest(Record):
+    """The description of a bundle, with the hash of each of its files."""
+
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     model: Origin
@@ -235,9 +249,9 @@ class Manifest(Record):
     # Changes that are not exact, which the budget allowed.
     approximations: tuple[str, ...] = ()
     attempts: tuple[Attempt, ...] = ()
-    # The verdict on the DLA's form of an INT8 graph, which is left out unless it holds.
+    # The test of the DLA's form of an INT8 graph. That form is written only if it holds the budget.
     dla: Attempt | None = None
-    # How an engine from that form is held to the probe, since it rounds more than the graph does.
+    # The probe's tolerances for a DLA engine, which rounds more tensors than the Q/DQ graph does.
     dla_rules: dict[str, OutputRule] = {}
     opset: int
     # The largest relative L2 error allowed, at export and of every engine built later.

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests import tiny
 from tests.results import measured, store, tiny_bundle
 
 ROOT = Path(__file__).parents[1]
@@ -87,6 +88,29 @@ def test_a_stored_baseline_with_limits(project):
     assert (status, "NOT MET" in summary) == (1, True)
 
 
+def test_each_bundle_of_a_project_file_is_checked_against_its_own_baseline(project):
+    (project.work / "net.onnx").write_bytes(tiny.graph())
+    file = project.work / "edgeyard.yaml"
+    file.write_text("model: net.onnx\nbundles: {one: {}, two: {}, camera: {target: oak}}")
+    project.git("add", "net.onnx", file)
+    given = {"export": "", "config": file.name, "baseline": project.commit(10), "attempts": "1"}
+    given |= {"bundles": "one two", "options": "--rounds 5 --min-fps 1e9"}
+
+    status, verdict, summary = project.run(**given)
+
+    assert (status, verdict, summary.count("NOT MET")) == (1, "regression", 2)
+    assert [x for x in summary.splitlines() if x.startswith("## ")] == ["## one", "## two"]
+    saved = project.folder.glob("edgeyard.*/results/*/check.json")
+    assert sorted(path.parent.name for path in saved) == ["one", "two"]
+
+
+def test_a_bundle_with_no_baseline_fails_the_job(project):
+    (project.work / "net.onnx").write_bytes(tiny.graph())
+    (project.work / "edgeyard.yaml").write_text("model: net.onnx\nbundles: {new: {}}")
+    (project.work / "speeds").mkdir()
+    assert project.run(export="", config="edgeyard.yaml", baseline="speeds")[:2] == (2, None)
+
+
 @pytest.mark.parametrize(
     "given",
     [
@@ -94,6 +118,9 @@ def test_a_stored_baseline_with_limits(project):
         {"attempts": "0"},
         {"inconclusive": "yes"},
         {"export": "exit 2"},
+        {"export": ""},
+        {"config": "edgeyard.yaml"},
+        {"export": "", "config": "$(touch ran)"},
         {"margin": "$(touch ran)", "options": "; touch ran"},
     ],
     ids=" ".join,

@@ -1,9 +1,10 @@
-"""Everything that the commands print."""
+"""Tables, progress, and the summary of a bundle."""
 
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from rich.console import Console
@@ -12,6 +13,7 @@ from rich.table import Table
 
 from edgeyard.errors import format_list
 from edgeyard.manifest import UNTRAINED, Accuracy, Attempt, Manifest, Origin, PassRecord
+from edgeyard.runtimes.registry import all_targets
 
 if TYPE_CHECKING:
     from edgeyard.bundle import Bundle
@@ -24,6 +26,7 @@ _PROGRESS_LINE_S = 5
 def print_table(
     rows: Iterable[Sequence[str]], header: Sequence[str] = (), text_columns: int = 99
 ) -> None:
+    """Print aligned columns. Those after the first `text_columns` are aligned right."""
     table = Table(box=None, pad_edge=False, show_header=bool(header))
     rows = list(rows)
     for index in range(len(rows[0])):
@@ -40,6 +43,7 @@ def print_table(
 
 
 def progress(items: Iterable[Item], total: int) -> Iterator[Item]:
+    """Yield the items, with a progress bar on a terminal and an occasional line otherwise."""
     console = Console(stderr=True)
     if console.is_terminal:
         yield from track(items, "Running", total or None, console=console, transient=True)
@@ -53,11 +57,13 @@ def progress(items: Iterable[Item], total: int) -> Iterator[Item]:
 
 
 def warn_if_untrained(model: Origin) -> None:
+    """Print the warning that goes with every result of random weights."""
     if model.untrained:
         print(UNTRAINED)
 
 
 def print_models(builtins: Mapping[str, "Builtin"]) -> None:
+    """List the built-in models."""
     rows = [
         (
             name,
@@ -72,7 +78,15 @@ def print_models(builtins: Mapping[str, "Builtin"]) -> None:
     print("\nAlso: timm/NAME, FILE.py:callable, package.module:callable, FILE.onnx")
 
 
+def print_bundles(bundles: Iterable["Bundle"], explain: bool) -> None:
+    """Print each one's summary, with an empty line between them."""
+    for index, bundle in enumerate(bundles):
+        print(end="\n" if index else "")
+        print_bundle(bundle, explain)
+
+
 def print_bundle(bundle: "Bundle", explain: bool) -> None:
+    """Print what the bundle holds, what the passes did, and how it was verified."""
     manifest = bundle.manifest
     identity = [("Bundle", str(bundle.path)), ("Id", manifest.id)]
     print_table([*identity, *_model_rows(manifest), *_target_rows(manifest)])
@@ -116,6 +130,8 @@ def _model_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
             f"{_size(frame.size)}, {frame.fit}{crop}, {frame.interpolation}, {frame.layout}",
         )
         yield "Normalised by", f"mean {format_list(frame.mean)}; std {format_list(frame.std)}"
+        if task.head:
+            yield "Head", task.head
         if task.classes:
             yield "Classes", format_list(task.classes, 8)
 
@@ -125,12 +141,12 @@ def _target_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
     precision = manifest.precision + rest
     yield "Target", f"{manifest.target}, {precision}, opset {manifest.opset}"
     if manifest.approximations:
-        yield "Within the budget", format_list(manifest.approximations)
+        yield "Approximations", format_list(manifest.approximations)
     if manifest.kept_layers:
-        yield "Kept more precise", format_list(manifest.kept_layers)
+        yield "Kept in higher precision", format_list(manifest.kept_layers)
     yield "Graph inputs", format_list(manifest.inputs, 9)
     if manifest.static_inputs:
-        yield "Computed once for", format_list(manifest.static_inputs, 9)
+        yield "Static inputs", format_list(manifest.static_inputs, 9)
     yield "Graph outputs", format_list(manifest.outputs, 9)
     if manifest.target_facts:
         facts = (
@@ -219,10 +235,8 @@ def _verification_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield check.how.capitalize(), f"by {check.by} on {samples}: error {errors} ({limit})"
     if found := verification.accuracy:
         yield from _accuracy_rows(found)
-    if (dla := manifest.dla) and dla.accuracy and dla.outcome == "holds":
-        yield "On a DLA", f"expect {_cost(dla.accuracy, intervals=True)} (emulated)"
-    elif dla:
-        yield "On a DLA", f"not offered: with every tensor in INT8, {dla.outcome} (emulated)"
+    if target := all_targets().get(manifest.target):
+        yield from target.summary_rows(manifest, partial(_cost, intervals=True))
     for note in verification.compiled:
         yield "Compiled", note
     if verification.not_checked:

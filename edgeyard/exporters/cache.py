@@ -1,18 +1,16 @@
 """Answering an unchanged export from a cache, keyed by the contents of all that it reads."""
 
+import functools
 import importlib.metadata
-import importlib.util
 import itertools
 import json
 import logging
 import os
 import shutil
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import edgeyard
 from edgeyard import bundle as bundles
@@ -20,37 +18,43 @@ from edgeyard import storage
 from edgeyard.bundle import MANIFEST, Bundle
 from edgeyard.data.data_sets import files_of
 from edgeyard.errors import EdgeyardError
+from edgeyard.exporters.config import ExportConfig
 from edgeyard.models.builtins import BUILTINS
+from edgeyard.runtimes import registry
 from edgeyard.runtimes.backend import cpu_info, usable_cores
 
 # Reading more than this to find out that nothing changed would cost more than it saves.
 MOST_BYTES, MOST_FILES = 4 * 2**30, 100_000
-_FILES = ("model", "weights", "tokenizer")
-_DATA = ("data", "eval_data", "radar", "horizon")
 # Variables that choose a runtime's kernels or threads, and so what export measures.
 _VARIABLES = ("ATEN_", "DNNL_", "LD_PRELOAD", "MLAS_", "OMP_", "ONEDNN_", "ORT_", "OV_")
-# Beside a cached bundle, whose manifest vouches for every file but itself.
+# Stored beside a cached bundle, since a manifest has the hash of every file but itself.
 _MANIFEST_HASH = "manifest.sha256"
 
 
-def key_of(asked: Mapping[str, Any]) -> str | None:
-    """None where the result may depend on something that cannot be hashed."""
-    # Python code can read any file, and what an address serves can change.
-    names = [os.fspath(asked[n]) for n in ("model", "weights") if _is_path(asked[n])]
-    if not _is_path(asked["model"]) or asked["example_inputs"] is not None:
+def keys_of(configs: Mapping[str, ExportConfig]) -> dict[str, str | None]:
+    """The key of each bundle. A file that several of them read is hashed once."""
+    sha256 = functools.cache(storage.sha256)
+    return {name: key_of(config, sha256) for name, config in configs.items()}
+
+
+def key_of(config: ExportConfig, sha256: Callable[[Path], str] = storage.sha256) -> str | None:
+    """A hash of all that decides the bundle, or None if some of that cannot be hashed."""
+    source, target = config.source, config.target
+    if not config.cache or not isinstance(source.model, str) or source.example_inputs is not None:
         return None
-    if any(":" in name and not Path(name).is_file() for name in names):
+    # Python code can read any file, and what an address serves can change.
+    if any(":" in x and not Path(x).is_file() for x in (source.model, source.weights or "")):
         return None
     try:
-        if "tensorrt" in asked["target"] and _has_tensorrt():  # the GPU has a say
+        if not target.is_cacheable():
             return None
-        found = storage.files_in(dict.fromkeys(_sources(asked)))
+        found = storage.files_in(dict.fromkeys(_inputs(config)))
         files = dict.fromkeys(itertools.islice(found, MOST_FILES))
         if next(found, None) or sum(file.stat().st_size for file in files) > MOST_BYTES:
             return None
-        contents = [(str(file), storage.sha256(file)) for file in files]
-        # Unsorted, since the order of `inputs` is that of the model's arguments.
-        options = json.dumps({**asked, "out": None}, default=os.fspath)
+        contents = [(str(file), sha256(file)) for file in files]
+        settings = [config.model_dump(exclude={"target"}), target.name, dict(target.options)]
+        options = json.dumps(settings, default=os.fspath)
     except Exception:  # the export itself will say what is wrong
         return None
     packages = sorted(Path(str(d._path)).name for d in importlib.metadata.distributions())  # type: ignore[attr-defined]
@@ -59,28 +63,19 @@ def key_of(asked: Mapping[str, Any]) -> str | None:
     return storage.short_hash(options, contents, packages, machine)
 
 
-def _has_tensorrt() -> bool:
-    return bool(sys.modules.get("tensorrt") or importlib.util.find_spec("tensorrt"))
-
-
-def _is_path(given: object) -> bool:
-    return isinstance(given, str | os.PathLike)
-
-
-def _sources(asked: Mapping[str, Any]) -> Iterator[Path]:
-    yield from sorted(Path(edgeyard.__file__).parent.rglob("*.py"))
-    model = os.fspath(asked["model"])
-    for name in _FILES:
-        if asked[name] and not (name == "model" and model in BUILTINS):
-            yield Path(asked[name])
-    for name in _DATA:
-        yield from files_of(Path(asked[name])) if asked[name] else ()
+def _inputs(config: ExportConfig) -> Iterator[Path]:
+    """The files and folders that the export reads."""
+    source, model = config.source, config.source.model
+    for code in (Path(edgeyard.__file__).parent, registry.package_of(config.target.name)):
+        yield from sorted(code.rglob("*.py")) if code.is_dir() else [code]
+    yield from map(Path, filter(None, [model not in BUILTINS and model, source.weights]))
+    for part in (config, source, config.data_options, config.target.options):
+        for _, value in part:
+            yield from files_of(value) if isinstance(value, Path) else ()
     if model.lower().endswith(".onnx"):
         yield from _external_weights(Path(model))
     elif (
-        model.startswith("timm/")
-        and not asked["untrained"]
-        and asked["weights"] in (None, "published")
+        model.startswith("timm/") and not source.untrained and source.weights in (None, "published")
     ):
         import huggingface_hub
 
@@ -99,7 +94,10 @@ def _external_weights(path: Path) -> list[Path]:
     return files
 
 
-def restore(key: str, out: Path) -> Bundle | None:
+def restore(key: str | None, out: Path) -> Bundle | None:
+    """Copy the cached bundle to `out`. None if there is no intact one."""
+    if key is None:
+        return None
     folder = storage.cache_path("exports", storage.short_hash(key))
     try:
         kept = Bundle.open(folder)
@@ -118,6 +116,7 @@ def restore(key: str, out: Path) -> Bundle | None:
 
 
 def remember(key: str, bundle: Bundle) -> None:
+    """Keep a copy of the bundle, if the cache can be written."""
     if folder := storage.recent_dir("exports", key):
         with suppress(OSError):  # a copy that is cut short fails its hashes
             for name in (*bundle.manifest.files, MANIFEST):

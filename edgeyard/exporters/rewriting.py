@@ -1,14 +1,13 @@
-"""The passes that an export applies, and finding the one to blame when verification fails."""
+"""The passes that an export applies, and finding the one at fault when verification fails."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx_ir as ir
 
-from edgeyard.bundle import Tensors
-from edgeyard.errors import CompileError, InputError, format_list
-from edgeyard.exporters.sources.source import Source
-from edgeyard.manifest import TaskSpec
+from edgeyard.errors import CompileError
+from edgeyard.manifest import NearMiss, PassRecord, TaskSpec
 from edgeyard.passes.core import cost
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.fold.constants import fold_constants
@@ -26,97 +25,99 @@ from edgeyard.verification.compare import Case
 MOST_PARAMETERS = 500_000_000
 
 
-def keep_outputs(source: Source, wanted: Sequence[str]) -> Source:
-    """The source with only these outputs, so that the heads used in training alone fall away."""
-    if not wanted:
-        return source
-    names = {source.returned_as.get(name, name): name for name in source.evaluate(source.examples)}
-    if unknown := [name for name in wanted if name not in names]:
-        raise InputError(
-            f"The model has no output {format_list(unknown)}. It has {format_list(names, 9)}."
-        )
-    kept = {names[name] for name in wanted}
-
-    def capture() -> ir.Model:
-        model = source.capture()
-        model.graph.outputs[:] = [value for value in model.graph.outputs if value.name in kept]
-        return model
-
-    return replace(
-        source,
-        capture=capture,
-        evaluate=lambda x: {name: y for name, y in source.evaluate(x).items() if name in kept},
-    )
-
-
 @dataclass(frozen=True)
-class Recipe:
-    task: TaskSpec | None
-    static_inputs: Sequence[str]
-    target: Target
+class Rewritten:
+    """A graph, and the record of the passes that made it."""
+
+    model: ir.Model
+    # The part that depends only on static inputs, once it has been split off.
+    static: ir.Model | None = None
+    passes: tuple[PassRecord, ...] = ()
+    near_misses: tuple[NearMiss, ...] = ()
+
+    def after(self, manager: PassManager) -> "Rewritten":
+        """The manager's graph, with its passes added to the record."""
+        misses = dict.fromkeys([*self.near_misses, *manager.near_misses()])
+        return Rewritten(manager.model, self.static, (*self.passes, *manager.records), (*misses,))
 
 
-class Rewriting:
-    """A copy of the captured graph on its way through the passes."""
+# Called with the graph as it stands, and the name of a pass that has just changed it.
+Watcher = Callable[[Rewritten, str], None]
 
-    def __init__(
-        self, captured: ir.Model, recipe: Recipe, after_change: Callable[[str], None] | None = None
-    ) -> None:
-        if (parameters := cost.measure(captured.graph).parameters) > MOST_PARAMETERS:
-            raise CompileError(
-                f"The model has {parameters:,} parameters. The limit is {MOST_PARAMETERS:,}."
-            )
-        self.model, self.recipe = captured.clone(), recipe
-        # Until its shapes are computed, the graph's size cannot be counted.
-        PassManager(self.model).apply(fold_constants)
-        self.manager = PassManager(self.model, after_change)
-        self.static = StaticSplit(recipe.static_inputs)
 
-    def run(self) -> "Rewriting":
-        manager, recipe = self.manager, self.recipe
-        if recipe.task:
-            manager.apply(camera_inputs(recipe.task))
-        manager.apply(self.static.mark)
-        apply_folds(manager)
-        if recipe.static_inputs:
-            manager.apply(self.static.split)
-        if self.static.model:
-            apply_lowerings(PassManager(self.static.model), SESSION)
-        apply_lowerings(manager, recipe.target)
-        manager.apply(clean_up(recipe.target))
-        return self
+def with_shapes(captured: ir.Model) -> ir.Model:
+    """A copy of the captured graph with its constants folded, so that its MACs can be counted."""
+    if (parameters := cost.measure(captured.graph).parameters) > MOST_PARAMETERS:
+        raise CompileError(
+            f"The model has {parameters:,} parameters. The limit is {MOST_PARAMETERS:,}."
+        )
+    PassManager(model := captured.clone()).apply(fold_constants)
+    return model
 
-    def per_frame(self, feeds: Tensors) -> Tensors:
-        """The inputs of the per-frame graph as it stands."""
-        if self.static.model is None:
-            return feeds
-        static = {name: feeds[name] for name in self.recipe.static_inputs}
-        computed = emulator.session(self.static.model).infer(static)
-        return {name: x for name, x in feeds.items() if name not in static} | computed
+
+def fold(
+    captured: ir.Model,
+    task: TaskSpec | None,
+    static_inputs: Sequence[str],
+    watch: Watcher | None = None,
+) -> Rewritten:
+    """Apply to a copy the passes that are the same for every target."""
+    model, static = captured.clone(), StaticSplit(static_inputs)
+    manager = PassManager(
+        model, watch and (lambda name: watch(Rewritten(model, static.model), name))
+    )
+    if task:
+        manager.apply(camera_inputs(task))
+    manager.apply(static.mark)
+    apply_folds(manager)
+    if static_inputs:
+        manager.apply(static.split)
+    if static.model:
+        apply_lowerings(PassManager(static.model), SESSION)
+    return Rewritten(model, static.model).after(manager)
+
+
+def lower(folded: Rewritten, target: Target, watch: Watcher | None = None) -> Rewritten:
+    """Rewrite a copy with the operators that the target has."""
+    copy = replace(folded, model=folded.model.clone())
+    manager = PassManager(copy.model, watch and partial(watch, copy))
+    apply_lowerings(manager, target)
+    manager.apply(clean_up(target))
+    return copy.after(manager)
 
 
 class _Diverged(Exception):
-    pass
+    """Holds the name of the first pass after which the outputs were wrong."""
 
 
-def blame(captured: ir.Model, recipe: Recipe, case: Case, limit: float) -> str:
-    """Export again, checking after each pass. Only a failed export pays for this."""
+def blame(
+    captured: ir.Model,
+    task: TaskSpec | None,
+    static_inputs: Sequence[str],
+    target: Target,
+    case: Case,
+    limit: float,
+) -> str:
+    """Say why `case` fails, by applying the passes again and checking the outputs after each."""
 
-    def check(culprit: str) -> None:
+    def check(graph: Rewritten, name: str) -> None:
+        feeds = dict(case.feeds)
         try:
-            actual = emulator.session(again.model).infer(again.per_frame(case.feeds))
+            if graph.static:
+                static = {each: feeds.pop(each) for each in static_inputs}
+                feeds |= emulator.session(graph.static).infer(static)
+            actual = emulator.session(graph.model).infer(feeds)
         except CompileError:
             return  # it holds an operator that only a later pass lowers
         if agreement.disagreement(actual, case.expected, max(limit, case.floor), case.rules):
-            raise _Diverged(culprit)
+            raise _Diverged(name)
 
-    again = Rewriting(captured, recipe, check)
-    # With a task, the graph takes the case's inputs only once it takes camera frames.
-    first = camera_inputs(recipe.task).name if recipe.task else ""
+    # With a task, the graph accepts the case's inputs only once it takes camera frames.
+    first = camera_inputs(task).name if task else ""
     try:
         if not first:
-            check(first)
-        again.run()
+            check(Rewritten(captured), first)
+        lower(fold(captured, task, static_inputs, check), target, check)
     except _Diverged as diverged:
         if str(diverged) == first:
             return (

@@ -1,22 +1,24 @@
-"""Writing the rewritten graphs out as a bundle that is ready to be verified."""
+"""Writing graphs to disk, and the FP32 bundle that every candidate starts from."""
 
 import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import mkdtemp
 
 import onnx
 import onnx_ir as ir
 
 import edgeyard
 from edgeyard.bundle import GRAPH, PROBE, STATIC_GRAPH, Bundle, Tensors, seal, write_probe
-from edgeyard.exporters.rewriting import Rewriting
+from edgeyard.exporters.rewriting import Rewritten
 from edgeyard.exporters.sources.source import Source
-from edgeyard.manifest import UNTRAINED, Manifest, TensorSpec
+from edgeyard.manifest import UNTRAINED, Manifest, TaskSpec, TensorSpec
 from edgeyard.passes.core import cost
 from edgeyard.passes.core.nodes import dims
 from edgeyard.runtimes.static_stage import StaticStage
+from edgeyard.runtimes.target import Target
 from edgeyard.verification.compare import Case
 from edgeyard.verification.tolerances import excluding_dead
 
@@ -24,18 +26,25 @@ _LARGE = 2**18
 _TOOLS = ("edgeyard", "torch", "timm", "onnx", "onnx_ir", "onnxscript", "onnxsim", "onnxruntime")
 
 
-def stage(
-    folder: Path, source: Source, rewritten: Rewriting, cases: Sequence[Case], tolerance: float
+def write_fp32_bundle(
+    scratch: Path,
+    source: Source,
+    rewritten: Rewritten,
+    task: TaskSpec | None,
+    target: Target,
+    cases: Sequence[Case],
+    tolerance: float,
 ) -> tuple[Bundle, Sequence[Case]]:
-    """Returns the bundle, and the cases with inputs for its per-frame graph."""
+    """The bundle, in a new folder in `scratch`, and the cases as its per-frame graph takes them."""
+    folder = Path(mkdtemp(dir=scratch))
     for name, path in source.files.items():
         shutil.copyfile(path, folder / name)
-    for name, model in ((GRAPH, rewritten.model), (STATIC_GRAPH, rewritten.static.model)):
+    for name, model in ((GRAPH, rewritten.model), (STATIC_GRAPH, rewritten.static)):
         if model is not None:
             save_graph(model, folder / name, source.origin.untrained)
     probe = cases[0]
-    bundle = seal(folder, _describe(source, rewritten, probe, tolerance))
-    if rewritten.static.model:
+    bundle = seal(folder, _describe(source, rewritten, task, target, probe, tolerance))
+    if rewritten.static:
         static = StaticStage(bundle)
 
         def per_frame(case: Case) -> Case:
@@ -47,7 +56,7 @@ def stage(
 
 
 def with_stored_probe(bundle: Bundle, probe: Case, model_inputs: Tensors, limit: float) -> Bundle:
-    """Write what every later engine must match. `limit` is for parts with no tolerance yet."""
+    """Store the probe, which later engines must match. `limit` is for parts with no tolerance."""
     manifest = bundle.manifest
     probe, _ = excluding_dead(probe, limit, manifest.precision)
     write_probe(bundle.path, {**model_inputs, **probe.feeds}, probe.expected, probe.runs)
@@ -62,7 +71,7 @@ def with_stored_probe(bundle: Bundle, probe: Case, model_inputs: Tensors, limit:
 
 
 def save_graph(model: ir.Model, path: Path, untrained: bool) -> None:
-    """Without the exporter's notes, whose stack traces hold the user's local paths."""
+    """Save it without PyTorch's metadata, whose stack traces hold the user's local paths."""
     model.metadata_props.clear()
     model.metadata_props.update({"edgeyard.untrained": UNTRAINED} if untrained else {})
     model.producer_name, model.producer_version = "edgeyard", edgeyard.__version__
@@ -77,7 +86,7 @@ def save_graph(model: ir.Model, path: Path, untrained: bool) -> None:
 
 
 def _write(model: ir.Model, path: Path) -> None:
-    """A weight at a time. Protobuf reads messages in a row as one, and this spares three copies."""
+    """One weight at a time, to spare three copies. Protobuf merges consecutive messages."""
     bare = model.clone()
     large = [x for x in bare.graph.initializers.values() if cost.elements(x) > _LARGE]
     for value in large:
@@ -92,7 +101,14 @@ def _write(model: ir.Model, path: Path) -> None:
             file.write(part.SerializeToString())
 
 
-def _describe(source: Source, rewritten: Rewriting, probe: Case, tolerance: float) -> Manifest:
+def _describe(
+    source: Source,
+    rewritten: Rewritten,
+    task: TaskSpec | None,
+    target: Target,
+    probe: Case,
+    tolerance: float,
+) -> Manifest:
     def spec(value: ir.Value, seen: Tensors) -> TensorSpec:
         name = value.name or ""
         return TensorSpec(
@@ -102,10 +118,10 @@ def _describe(source: Source, rewritten: Rewriting, probe: Case, tolerance: floa
             returned_as=source.returned_as.get(name),
         )
 
-    graph, static, recipe = rewritten.model.graph, rewritten.static.model, rewritten.recipe
+    graph, static = rewritten.model.graph, rewritten.static
     return Manifest(
         model=source.origin,
-        target=recipe.target.name,
+        target=target.name,
         precision="int8" if source.keeps_int8 else "fp32",
         opset=graph.opset_imports[""],
         tolerance=tolerance,
@@ -113,9 +129,9 @@ def _describe(source: Source, rewritten: Rewriting, probe: Case, tolerance: floa
         outputs=tuple(spec(value, probe.expected) for value in graph.outputs),
         static_inputs=tuple(spec(x, probe.feeds) for x in static.graph.inputs) if static else (),
         static_outputs=tuple(y.name or "" for y in static.graph.outputs) if static else (),
-        task=recipe.task,
+        task=task,
         layers=tuple(cost.layers(graph)),
-        passes=tuple(rewritten.manager.records),
-        near_misses=tuple(rewritten.manager.near_misses()),
+        passes=rewritten.passes,
+        near_misses=rewritten.near_misses,
         tools={name: str(sys.modules[name].__version__) for name in _TOOLS if name in sys.modules},
     )

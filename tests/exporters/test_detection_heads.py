@@ -96,10 +96,10 @@ def test_an_end_to_end_head_gets_no_second_nms(tmp_path, output, settings, kept)
 @pytest.mark.parametrize(
     ("output", "settings", "message"),
     [
-        (V8.T, {"classes": NAMES[:2]}, "not plainly have 2 classes.*yolov8 .3 classes"),
-        (transposed, {"classes": NAMES[:2]}, "not plainly have 2 classes"),
-        (V5, {"classes": NAMES[:2]}, "not plainly have 2 classes"),
-        (V5, {"classes": [*NAMES, "background"]}, "not plainly have 4 classes"),
+        (V8.T, {"classes": NAMES[:2]}, "not seem to have 2 classes.*yolov8 .3 classes"),
+        (transposed, {"classes": NAMES[:2]}, "not seem to have 2 classes"),
+        (V5, {"classes": NAMES[:2]}, "not seem to have 2 classes"),
+        (V5, {"classes": [*NAMES, "background"]}, "not seem to have 4 classes"),
         (V8, {"classes": NAMES[:2], "metadata": {"names": str(NAMES)}}, "has 3 classes"),
         (V8, {}, "More than one layout"),
         (V5.T, {}, "More than one layout"),

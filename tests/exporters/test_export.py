@@ -339,7 +339,7 @@ class Branching(nn.Module):
         (["ewasr_resnet18", "--weights", "missing.pth"], "missing.pth is not a file"),
         (["ewasr_resnet18", "--target", "tpu"], "no target 'tpu'"),
         (["ewasr_resnet18", "--target", "oak", "--precision", "fp32"], "takes fp16"),
-        (["ewasr_resnet18", "--target", "oak", "--shaves", "17"], "1 to 16"),
+        (["ewasr_resnet18", "--target", "oak", "--shaves", "17"], "equal to 16"),
         (["ewasr_resnet18", "--target", "tensorrt", "--jetpack", "5.1"], "one of 6.0"),
         (["ewasr_resnet18", "--shaves", "4"], "no option 'shaves'"),
         (["ewasr_resnet18", "--mean", "1,2"], "takes 3 numbers"),

@@ -16,7 +16,7 @@ import edgeyard
 from edgeyard import InconclusiveError, InputError, VerificationError
 from edgeyard.errors import CompileError
 from edgeyard.exporters.search.candidates import Candidate
-from edgeyard.targets.openvino.backend import OpenVino, has_bf16
+from edgeyard.targets.openvino.backend import OpenVinoBackend, has_bf16
 from tests.graphs import Graph
 from tests.support import Lambda, RepBlock, normal, operators, relative_error, run
 
@@ -87,8 +87,10 @@ def test_a_runtimes_own_fault_is_caught_with_the_budget_lifted(tmp_path, monkeyp
     settings = {"target": "openvino", "precision": "int8", "data": samples(tmp_path / "data")}
     bundle = edgeyard.export(model, out=tmp_path / "b", max_drop="none", **settings)
     assert error_on_new_sample(bundle, model) < 0.03
-    infer = OpenVino.infer
-    monkeypatch.setattr(OpenVino, "infer", lambda *x: {k: y / 2 for k, y in infer(*x).items()})
+    infer = OpenVinoBackend.infer
+    monkeypatch.setattr(
+        OpenVinoBackend, "infer", lambda *x: {k: y / 2 for k, y in infer(*x).items()}
+    )
     with pytest.raises(VerificationError, match="differently from the emulator"):
         edgeyard.export(model, out=tmp_path / "b", max_drop="none", cache=False, **settings)
 

@@ -10,8 +10,8 @@ from onnxruntime.quantization import QuantFormat, QuantType
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import edgeyard
+from edgeyard.exporters.config import SourceOptions
 from edgeyard.exporters.sources.onnx_source import onnx_source
-from edgeyard.exporters.sources.source import Request
 from edgeyard.runtimes.onnx_runtime import evaluate
 from edgeyard.runtimes.registry import get_target
 from tests.graphs import Graph
@@ -75,7 +75,7 @@ def only(outputs):
 @pytest.mark.parametrize("target", ["openvino", "tensorrt", "oak"])
 def test_a_quantised_graph_keeps_its_numbers_in_each_targets_form(tmp_path, style, target):
     path, rules = quantised(tmp_path, style), get_target(target).int8 if target != "oak" else None
-    source = onnx_source(path, Request("rgb-interleaved", int8=rules))
+    source = onnx_source(SourceOptions(model=path), rules)
     proto = onnx.shape_inference.infer_shapes(ir.to_proto(source.capture()), strict_mode=True)
     expected = only(source.evaluate(UNSEEN))
     assert relative_error(expected, only(evaluate(path.read_bytes(), UNSEEN))) < 0.02

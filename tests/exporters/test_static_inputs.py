@@ -72,7 +72,7 @@ def test_bench_reports_its_cost_apart(bundle, cli):
     frame = [result.samples_ms[stage] for stage in ("preprocess", "inference", "postprocess")]
     assert result.latency_ms["total"].mean == pytest.approx(np.sum(frame, 0).mean(), abs=1e-4)
     assert result.latency_ms["static"].p50 > 0
-    assert "A new static input adds" in cli("bench", bundle.path, "--runs", 2).out
+    assert "Each change of a static input adds" in cli("bench", bundle.path, "--runs", 2).out
 
 
 @pytest.mark.parametrize(

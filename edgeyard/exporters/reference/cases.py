@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.data import frames
 from edgeyard.data.options import DataOptions
 from edgeyard.data.samples import Samples, spread
 from edgeyard.exporters.reference import probe
 from edgeyard.exporters.reference.output_rules import output_rules
 from edgeyard.exporters.sources.source import Source
-from edgeyard.manifest import TensorSpec
+from edgeyard.manifest import TaskSpec, TensorSpec
 from edgeyard.passes.core import cost
 from edgeyard.tasks.base import Inputs, Task, TensorTask
 from edgeyard.tasks.metrics.agreement import LIMITS, part_errors
@@ -20,15 +21,17 @@ from edgeyard.verification.compare import Case, is_finite
 from edgeyard.verification.tolerances import allowing
 
 PROBE_NAME = "the generated probe"
-# The MACs to spend on further generated samples, and on making the probe's scores rise.
+# The MACs to spend on drawing candidates for the probe, and on raising the best one's scores.
 _DRAWING_EFFORT, _MOST_DRAWS = 1e10, 6
 _CLIMBING_EFFORT, _FEWEST_STEPS, _MOST_STEPS = 6e10, 16, 400
 _NOISIEST_SOURCE = 0.2
 
 
-def users_cases(source: Source, data: Path | None, extras: DataOptions, most: int) -> list[Case]:
+def users_cases(
+    source: Source, data: Path | None, data_options: DataOptions, most: int
+) -> list[Case]:
     """The user's example inputs, and `most` samples spread through their data."""
-    samples = Samples(data, _task(source), extras, "calibrate") if data else None
+    samples = Samples(data, _task(source), data_options, "calibrate") if data else None
     picked = samples.read(spread(range(samples.count), most)) if samples else ()
     cases = [_case(source, f"'{sample.name}'", sample.inputs) for sample in picked]
     if source.examples_are_real:
@@ -56,7 +59,7 @@ def with_probe(source: Source, model: ir.Model, users: Sequence[Case]) -> list[C
         generator.draw(random) for _ in range(int(np.clip(_DRAWING_EFFORT / macs, 1, _MOST_DRAWS)))
     ]
     generated = [_case(source, PROBE_NAME, generator.inputs(sample)) for sample in drawn]
-    logits = source.task is not None and source.task.output_names == ("logits",)
+    logits = source.task is not None and source.task.class_logits
     rules = output_rules(model.graph, [case.expected for case in (*generated, *users)], logits)
     responses = [probe.response(case.expected, rules) for case in generated]
     first = generated.pop(best := int(np.argmax(responses)))
@@ -73,8 +76,17 @@ def with_probe(source: Source, model: ir.Model, users: Sequence[Case]) -> list[C
     return cases if source.precision == "fp32" else _at_own_precision(source, cases)
 
 
+def in_layout(case: Case, task: TaskSpec | None) -> Case:
+    """The case with its frame, which is interleaved RGB, in the layout that `task` has."""
+    if task is None:
+        return case
+    image = frames.to_layout(case.feeds["image"][0], task.frame.layout)
+    similar = tuple(in_layout(each, task) for each in case.similar)
+    return replace(case, feeds={**case.feeds, "image": image}, similar=similar)
+
+
 def _at_own_precision(source: Source, cases: Sequence[Case]) -> list[Case]:
-    """For a file in FP16 or INT8. Two runs of an INT8 graph differ as each does from FP32."""
+    """Widen the tolerances for a file in FP16 or INT8, by the error that its own rounding adds."""
     floor = LIMITS[source.precision]
     if source.unrounded is None:
         return [replace(case, floor=floor) for case in cases]

@@ -1,17 +1,18 @@
-"""One graph at one precision, as a scratch bundle that can be run, timed and then adopted."""
+"""One graph at one precision, as a scratch bundle that can be run, timed and verified."""
 
 import logging
 import shutil
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 import numpy as np
 
+from edgeyard.benchmarks.timing.loop import quick_latencies
 from edgeyard.bundle import GRAPH, Bundle, Tensors, seal
 from edgeyard.calibration.converters import PrecisionConverter
 from edgeyard.calibration.weight_pairs import saturation_facts
@@ -27,19 +28,27 @@ from edgeyard.verification.compare import Case, Mismatch, compare
 from edgeyard.verification.tolerances import LEAST_TOLERANCE, against_emulator
 
 log = logging.getLogger("edgeyard")
-# What a MAC costs beside one in FP32, for a target that is not at hand.
+# The cost of a MAC relative to FP32, for a target that this machine cannot time.
 _RELATIVE_COST = {"fp32": 1, "fp16": 0.5, "bf16": 0.5, "int8": 0.25}
 # The MACs to spend on the runs that an INT8 probe is averaged over, and bounds on their number.
 _DITHERING_EFFORT, _FEWEST_RUNS, _MOST_RUNS = 1e10, 3, 32
-_TIMING_S, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.7, 7, 200
 
 
 class Candidate:
+    """The FP32 bundle `base` in the converter's precision, but for the `kept` layers."""
+
     def __init__(
         self, base: Bundle, converter: PrecisionConverter, kept: Collection[str], scratch: Path
     ) -> None:
         self.converter, self.kept = converter, tuple(kept)
-        self.reduced = reduced = converter.convert(kept)
+        self.reduced = converter.convert(kept)
+        self.is_base = converter.precision == "fp32"
+        self.bundle = base if self.is_base else self._write(base, scratch)
+        self.milliseconds: float | None = None
+        self._emulated_cases: list[Case] | None = None
+
+    def _write(self, base: Bundle, scratch: Path) -> Bundle:
+        converter, reduced = self.converter, self.reduced
         folder, manifest = Path(mkdtemp(dir=scratch)), base.manifest
         files = dict(manifest.files)
         if reduced.model is not converter.model or converter.precision == "int8":
@@ -58,9 +67,11 @@ class Candidate:
             "files": files,
             "target_facts": saturation_facts(reduced.model.graph) if saturates else {},
         }
-        self.bundle = seal(folder, manifest.model_copy(update=changes))
-        self.milliseconds: float | None = None
-        self._held: list[Case] | None = None
+        return seal(folder, manifest.model_copy(update=changes))
+
+    def describe(self, fields: Mapping[str, Any]) -> None:
+        """Set these fields of its manifest, and list the files that are new in its folder."""
+        self.bundle = seal(self.bundle.path, self.bundle.manifest.model_copy(update=fields))
 
     @cached_property
     def backend(self) -> Backend:
@@ -68,30 +79,33 @@ class Candidate:
         return open_backend(self.bundle, Settings(cache=False), not self.converter.target.on_host)
 
     def infer(self, feeds: Tensors) -> Tensors:
+        """The graph's outputs."""
         return self.backend.infer(feeds)
 
     @property
     def estimated_cost(self) -> float:
+        """Its time by the cost model, with FP32 as 1."""
         low, share = _RELATIVE_COST[self.converter.precision], self.reduced.share
         rest = self.converter.floats if self.converter.precision == "int8" else "fp32"
         return share * low + (1 - share) * _RELATIVE_COST[rest]
 
     @property
     def price(self) -> float:
+        """What the search ranks by: the measured time if there is one."""
         return self.milliseconds or self.estimated_cost
 
     def verify(self, cases: Sequence[Case], limit: float | None) -> Check:
         """Compare with the source model. Raises `Mismatch` past the limit."""
         on_host, by = self.converter.target.on_host, self.backend.description
-        # Before any layer is kept, since keeping layers could hide a runtime's bug.
-        if on_host and self.converter.precision != "fp32" and not self.kept:
+        # Compare with the emulator, to detect a runtime's bugs. Kept layers could hide those.
+        if on_host and not self.is_base and not self.kept:
             self._emulated(cases, limit)
         return compare(self.infer, cases, limit, "executed" if on_host else "emulated", by)
 
     def _emulated(self, cases: Sequence[Case], limit: float | None) -> list[Case]:
         """The cases with the emulator's outputs as expected. The runtime must match them."""
-        if self._held is not None:
-            return self._held
+        if self._emulated_cases is not None:
+            return self._emulated_cases
         precision, runs = self.converter.precision, 1
         floor = limit if limit and limit != LIMITS[precision] else LEAST_TOLERANCE  # --tolerance
         emulated, twin = emulator.open_backend(self.bundle, Settings()), None
@@ -99,53 +113,59 @@ class Candidate:
             twin = emulator.open_backend(self.bundle, Settings(), jittered=True).infer
             macs = sum(layer.macs for layer in self.bundle.manifest.layers)
             runs = int(np.clip(_DITHERING_EFFORT / (macs + 1), _FEWEST_RUNS, _MOST_RUNS))
-        self._held = against_emulator(emulated.infer, twin, cases, floor, runs)
+        self._emulated_cases = against_emulator(emulated.infer, twin, cases, floor, runs)
         try:
             if self.converter.target.on_host:
-                compare(self.infer, self._held, None, "executed", self.backend.description)
+                compare(
+                    self.infer, self._emulated_cases, None, "executed", self.backend.description
+                )
         except Mismatch as mismatch:
             raise VerificationError(
                 f"{self.backend.description} computes the {self.converter.label} graph differently "
                 f"from the emulator: on {mismatch.case.name}, {mismatch.problem}, which is more "
                 "than rounding explains. Try another --target or --precision."
             ) from None
-        return self._held
+        return self._emulated_cases
 
     def set_probe(self, check: Check, cases: Sequence[Case]) -> Sequence[Case]:
-        """Fix what later engines must match, and return the cases with those outputs.
+        """Store the outputs that later engines must match, and return the cases that expect them.
 
-        That is the emulator's result, or the source's where a limit holds a float graph to it.
+        They are the emulator's, or the source's for a float graph that was held to a tolerance.
         """
-        if self.converter.precision != "fp32":
-            held = self._emulated(cases, check.limit)
-            if check.limit and self.converter.precision != "int8":
-                held = [replace(x, expected=y.expected) for x, y in zip(held, cases, strict=True)]
-            cases = held
+        if self.is_base:  # it has the source's already
+            return cases
+        emulated = self._emulated(cases, check.limit)
+        if check.limit and self.converter.precision != "int8":
+            emulated = [
+                replace(x, expected=y.expected) for x, y in zip(emulated, cases, strict=True)
+            ]
         inputs, limit = self.bundle.probe(whole_model=True)[0], check.limit or LEAST_TOLERANCE
-        self.bundle = with_stored_probe(self.bundle, cases[0], inputs, limit)
-        return cases
+        self.bundle = with_stored_probe(self.bundle, emulated[0], inputs, limit)
+        return emulated
 
-    def adopt(self, folder: Path) -> Bundle:
-        """Move it into the bundle that is being written."""
-        self.release()
+    def move_to(self, folder: Path) -> Bundle:
+        """Move its files, but not its manifest, into the bundle that is being written."""
+        self._close()
         for name in self.bundle.manifest.files:
             (self.bundle.path / name).replace(folder / name)
-        return seal(folder, self.bundle.manifest)
+        return replace(self.bundle, path=folder)
 
-    def release(self) -> None:
+    def discard(self) -> None:
+        """Free its memory and its files."""
+        self._close()
+        if not self.is_base:
+            shutil.rmtree(self.bundle.path)
+
+    def _close(self) -> None:
         if backend := self.__dict__.pop("backend", None):
             backend.close()
 
-    def discard(self) -> None:
-        self.release()
-        shutil.rmtree(self.bundle.path)
-
 
 def time_in_turns(candidates: Sequence[Candidate], cases: Sequence[Case]) -> None:
-    """Set each one's `milliseconds`, if the target is at hand."""
+    """Set each one's `milliseconds`, if this machine can run the target."""
     if not candidates[0].converter.target.on_host:
         return _time_on_device(candidates, cases)
-    times = _rounds([each.backend for each in candidates], cases[-1])
+    times = quick_latencies([partial(x.backend.infer, cases[-1].feeds) for x in candidates])
     for candidate, milliseconds in zip(candidates, times, strict=True):
         candidate.milliseconds = milliseconds
 
@@ -159,18 +179,6 @@ def _time_on_device(candidates: Sequence[Candidate], cases: Sequence[Case]) -> N
             except PrerequisiteError as reason:
                 return log.debug("Nothing is timed here: %s", reason)
             with closing(backend):
-                (candidate.milliseconds,) = _rounds([backend], cases[-1])
-
-
-def _rounds(backends: Sequence[Backend], case: Case) -> list[float]:
-    """The lower quartile, since noise only ever adds time."""
-    times: list[list[float]] = [[] for _ in backends]
-    for done in range(_MOST_ROUNDS):
-        if done >= _FEWEST_ROUNDS and sum(map(sum, times)) >= _TIMING_S * len(times):
-            break
-        for backend, seconds in zip(backends, times, strict=True):
-            for _ in range(2):  # the first refills the caches
-                start = time.perf_counter()
-                backend.infer(case.feeds)
-            seconds.append(time.perf_counter() - start)
-    return (1000 * np.percentile(times, 25, axis=1)).tolist()
+                (candidate.milliseconds,) = quick_latencies(
+                    [partial(backend.infer, cases[-1].feeds)]
+                )

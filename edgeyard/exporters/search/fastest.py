@@ -21,83 +21,90 @@ from edgeyard.verification.compare import Case, Evaluate, Mismatch
 from edgeyard.verification.evaluator import Evaluator, NotFinite
 
 log = logging.getLogger("edgeyard")
-# Each repair keeps enough layers to leave this share of the squared error.
+# Each retry keeps enough layers in a higher precision to leave this share of the squared error.
 _LEFT_OF_THE_ERROR = (0.5, 0.2, 0.05, 0.01, 1e-3, 1e-4, 1e-6)
-# A further test is worth this share of the MACs.
+# Bisection goes on while at least this share of the MACs could still be reduced.
 _WORTH_BISECTING, _MOST_BISECTIONS = 0.08, 3
 
 
 @dataclass(frozen=True)
 class CandidateResult:
+    """The outcome of testing a candidate. It holds the budget if there is no `problem`."""
+
     candidate: Candidate
     check: Check | None = None
     accuracy: Accuracy | None = None
     problem: str | None = None
     mismatch: Mismatch | None = None
-    # The runtime computes this graph wrongly, which keeping more layers would only hide.
+    # Set if the runtime computes this graph wrongly. Keeping more layers would only hide that.
     fault: VerificationError | None = None
 
 
 class OverBudget(Exception):
-    """Holds the verdict on the last reducer to fail, from before any repair."""
+    """No graph held the budget. `result` is the first one of the last precision that was tried."""
 
-    def __init__(self, verdict: CandidateResult) -> None:
-        self.verdict = verdict
+    def __init__(self, result: CandidateResult) -> None:
+        self.result = result
 
 
 @dataclass
 class Search:
+    """Tests candidates against the source and the budget, and records each attempt."""
+
     base: Bundle
     cases: Sequence[Case]
-    preprocess: Callable[[Inputs], Tensors]
-    evaluator: Evaluator | None
-    # Whether the budget bounds the answers well enough to stand in for a limit on the tensors.
-    conclusive: bool
     tolerance: float | None
     float_share: float
     scratch: Path
+    # For a reduced precision: the check of the FP32 graph, and what scores the held-out samples.
+    fp32_check: Check | None = None
+    evaluator: Evaluator | None = None
+    preprocess: Callable[[Inputs], Tensors] = dict
+    # Whether the budget can judge a reduced graph, so that its tensors need no limit of their own.
+    conclusive: bool = False
     attempts: list[Attempt] = field(default_factory=list)
 
     def fastest(self, converters: Sequence[PrecisionConverter]) -> CandidateResult:
         """Test from the fastest on. Retry one that fails with more layers in a higher precision."""
-        racing = len(converters) > 1
-        waiting = [first for each in converters if (first := self._first(each, racing))]
-        repairs = {first.converter: self._repairs(first) for first in waiting}
+        timed = len(converters) > 1
+        waiting = [first for each in converters if (first := self._first(each, timed))]
+        retries = {first.converter: self._retries(first) for first in waiting}
         failures: dict[PrecisionConverter, CandidateResult] = {}
-        if racing:
+        if timed:
             log.info("Timing %d graphs", len(waiting))
             time_in_turns(waiting, self.cases)
-        # For each reducer, the last graph that failed.
+        # For each converter, the last graph that failed.
         failed: dict[PrecisionConverter, Candidate] = {}
         while True:
             waiting.sort(key=lambda each: each.price)
-            verdict = self._test(candidate := waiting.pop(0))
-            if not verdict.problem:
+            result = self._test(candidate := waiting.pop(0))
+            if not result.problem:
                 break
-            if verdict.fault and not waiting:
-                raise verdict.fault
-            self.record(candidate, verdict.problem, verdict.accuracy)
-            failures.setdefault(candidate.converter, verdict)
+            if result.fault and not waiting:
+                raise result.fault
+            self.record(candidate, result.problem, result.accuracy)
+            failures.setdefault(candidate.converter, result)
             failed[candidate.converter] = candidate
-            if not verdict.fault and (repaired := self._next(repairs[candidate.converter])):
-                waiting.append(repaired)
-                if racing:
-                    self._time_beside(repaired, candidate)
+            if not result.fault and (retry := self._next(retries[candidate.converter])):
+                waiting.append(retry)
+                if timed:
+                    self._time_beside(retry, candidate)
             candidate.discard()
             if not waiting:
                 raise OverBudget(failures[candidate.converter])
         if candidate.converter in failed and candidate.converter.precision == "int8":
-            verdict = self._with_fewer_kept(verdict, failed[candidate.converter], racing)
-        self.record(verdict.candidate, "holds", verdict.accuracy)
+            result = self._with_fewer_kept(result, failed[candidate.converter], timed)
+        self.record(result.candidate, "holds", result.accuracy)
         for slower in waiting:
             self.record(slower, "slower, so not tested")
             slower.discard()
-        return verdict
+        return result
 
     def skip(self, precision: str, reason: str) -> None:
+        """Record that a precision was not tested."""
         self.attempts.append(Attempt(precision=precision, kept=0, reduced_share=0, outcome=reason))
 
-    def _first(self, converter: PrecisionConverter, racing: bool) -> Candidate | None:
+    def _first(self, converter: PrecisionConverter, timed: bool) -> Candidate | None:
         kept: list[str] = []
         if self.float_share and converter.precision == "int8":
             left = self.float_share * cost.measure(converter.model.graph).macs
@@ -108,14 +115,14 @@ class Search:
             candidate = Candidate(self.base, converter, kept, self.scratch)
             candidate.infer(self.cases[0].feeds)
         except (CompileError, VerificationError) as error:
-            if not racing or converter.precision == "fp32":
+            if not timed or converter.precision == "fp32":
                 raise
             self.skip(converter.label, f"failed: {error}")
             return None
         return candidate
 
     def _next(self, candidates: Iterable[Candidate]) -> Candidate | None:
-        """The first that the runtime takes. It may refuse one mix of precisions and not another."""
+        """The first that the runtime can compile. It may refuse only some mixes of precisions."""
         for candidate in candidates:
             try:
                 candidate.infer(self.cases[0].feeds)
@@ -129,24 +136,24 @@ class Search:
     def _test(self, candidate: Candidate) -> CandidateResult:
         converter = candidate.converter
         log.info("Testing %s, with %d layers kept", converter.label, len(candidate.kept))
-        exact = converter.precision == "fp32"
-        limit = self.tolerance or (
-            None if self.conclusive and not exact else LIMITS[converter.precision]
-        )
+        if candidate.is_base:
+            limit: float | None = self.base.manifest.tolerance
+        else:
+            limit = self.tolerance or (None if self.conclusive else LIMITS[converter.precision])
         try:
             check = candidate.verify(self.cases, limit)
         except Mismatch as mismatch:
             return CandidateResult(candidate, problem=mismatch.problem, mismatch=mismatch)
         except VerificationError as fault:
             return CandidateResult(candidate, problem=f"failed: {fault}", fault=fault)
-        if exact or not self.evaluator:
+        if candidate.is_base or not self.evaluator:
             return CandidateResult(candidate, check)
         return CandidateResult(candidate, check, *self.evaluate(candidate.infer))
 
     def evaluate(
         self, infer: Evaluate, preprocess: Callable[[Inputs], Tensors] | None = None
     ) -> tuple[Accuracy | None, str | None]:
-        """What that graph costs on the held-out samples, and any way it breaks the budget."""
+        """The accuracy that a graph loses on the held-out samples, and what is over budget."""
         assert self.evaluator is not None
         try:
             accuracy = self.evaluator.evaluate(lambda x: infer((preprocess or self.preprocess)(x)))
@@ -155,9 +162,9 @@ class Search:
         return accuracy, excess(accuracy)
 
     def _with_fewer_kept(
-        self, best: CandidateResult, failed: Candidate, racing: bool
+        self, best: CandidateResult, failed: Candidate, timed: bool
     ) -> CandidateResult:
-        """Bisect between a repair that holds and the one before it, while much work is at stake."""
+        """Bisect between the retry that held and the last that failed, to keep fewer layers."""
         for _ in range(_MOST_BISECTIONS):
             holding = best.candidate
             count = (len(failed.kept) + len(holding.kept)) // 2
@@ -167,22 +174,22 @@ class Search:
             between = Candidate(self.base, holding.converter, holding.kept[:count], self.scratch)
             if not (candidate := self._next([between])):
                 break
-            if racing:
+            if timed:
                 self._time_beside(candidate, holding)
             if candidate.price >= holding.price:
                 candidate.discard()
                 break
-            verdict = self._test(candidate)
-            if verdict.problem:
+            result = self._test(candidate)
+            if result.problem:
                 failed = candidate
             else:
-                best, verdict = verdict, best
-            self.record(verdict.candidate, verdict.problem or "holds, but slower", verdict.accuracy)
-            verdict.candidate.discard()
+                best, result = result, best
+            self.record(result.candidate, result.problem or "holds, but slower", result.accuracy)
+            result.candidate.discard()
         return best
 
-    def _repairs(self, first: Candidate) -> Iterator[Candidate]:
-        """With ever more of its sensitive layers in a higher precision."""
+    def _retries(self, first: Candidate) -> Iterator[Candidate]:
+        """Candidates with more and more of the sensitive layers in a higher precision."""
         if not (sensitivities := first.converter.sensitivities()):
             return
         ranked = rank_by_benefit(sensitivities)
@@ -193,7 +200,7 @@ class Search:
             yield Candidate(self.base, first.converter, kept, self.scratch)
 
     def _time_beside(self, candidate: Candidate, known: Candidate) -> None:
-        """As a ratio to one that was timed with the others, since the machine's pace drifts."""
+        """Time it relative to one that was timed earlier, since the machine's speed drifts."""
         earlier = known.milliseconds
         time_in_turns([candidate, known], self.cases)
         if earlier and candidate.milliseconds and known.milliseconds:
@@ -203,6 +210,7 @@ class Search:
     def record(
         self, candidate: Candidate, outcome: str, accuracy: Accuracy | None = None, also: str = ""
     ) -> None:
+        """Add a row to the manifest's table of attempts."""
         estimated = not candidate.converter.target.on_host and candidate.milliseconds is None
         attempt = Attempt(
             precision=candidate.converter.label + also,

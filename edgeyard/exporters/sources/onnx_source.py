@@ -12,7 +12,8 @@ import onnx_ir as ir
 from edgeyard import storage
 from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError, first_line, format_list
-from edgeyard.exporters.sources.source import Request, Source, blank
+from edgeyard.exporters.config import SourceOptions
+from edgeyard.exporters.sources.source import Source, image_shape, placeholder, require_applicable
 from edgeyard.manifest import Origin, TensorSpec
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.core.nodes import dims, is_constant, op_type, static_dims
@@ -28,10 +29,13 @@ from edgeyard.passes.lower.qdq_form import (
 )
 from edgeyard.runtimes.onnx_runtime import Session
 from edgeyard.runtimes.target import Int8Rules
+from edgeyard.tasks import task_type
 
 
-def onnx_source(path: Path, request: Request) -> Source:
-    if request.weights or request.options:
+def onnx_source(options: SourceOptions, int8_rules: Int8Rules | None) -> Source:
+    """Read the file. One that is quantised stays in INT8 if there are `int8_rules`."""
+    path = Path(options.model)
+    if options.weights or options.options:
         raise InputError(
             f"{path} holds its own weights and structure. Leave out --weights and --set."
         )
@@ -42,18 +46,18 @@ def onnx_source(path: Path, request: Request) -> Source:
         raise InputError(
             f"{path} cannot be read as ONNX ({first_line(error)}). Export it again."
         ) from error
-    request.adjust(None)  # refuses the options for frames
+    require_applicable(options, None)
     opened = with_dynamic_dims(proto)
-    # onnxruntime would take a size of 0 at its word.
+    # A size of 0 that stands for a dynamic dimension would be an empty one to the runtime.
     runnable = path if opened is proto else opened.SerializeToString()
     model = editable(opened)
-    examples = _examples(model.graph, request)
+    examples = _examples(model.graph, options)
     _fix_shapes(model.graph, examples)
     origin = Origin(
         name=storage.printable(path.name),
         weights=storage.printable(path.name),
         weights_sha256=storage.sha256(path),
-        untrained=request.untrained or "edgeyard.untrained" in model.metadata_props,
+        untrained=options.untrained or "edgeyard.untrained" in model.metadata_props,
     )
     source = Source(
         origin=origin,
@@ -61,21 +65,21 @@ def onnx_source(path: Path, request: Request) -> Source:
         capture=lambda: model,
         evaluate=_evaluator(lambda: runnable),
         examples=examples,
-        examples_are_real=request.example_inputs is not None,
+        examples_are_real=options.example_inputs is not None,
         metadata=dict(model.metadata_props),
     )
     if computes_in_fp16(model.graph):
         source = replace(source, precision="fp16")
     if is_quantised(model.graph):
         PassManager(model).apply(qdq_form)
-        if request.task == "detection":
+        if options.task and task_type(options.task).mixes_scales:
             remove_qdq_after_concat(model.graph)
         # On a CPU without VNNI the file's own integer operators saturate, and these cannot.
         exact = model.clone()
         source = replace(source, evaluate=_evaluator(lambda: _serialised(exact)))
-    widen_to_fp32(model.graph, keep_io_types=not request.task)
+    widen_to_fp32(model.graph, keep_io_types=not options.task)
     if is_quantised(model.graph):
-        source = _with_quantisation(source, model, request.int8)
+        source = _with_quantisation(source, model, int8_rules)
     return source
 
 
@@ -86,6 +90,7 @@ def _with_quantisation(source: Source, model: ir.Model, rules: Int8Rules | None)
     floats = model.clone()
     lower_qdq(floats, None)
     lower_qdq(model, rules)
+    source = replace(source, quantised=True, int8_rules=rules)
     if not rounds:  # only its weights are quantised, and those are restored exactly
         return source
     return replace(
@@ -106,16 +111,16 @@ def _evaluator(graph: Callable[[], Path | bytes]) -> Callable[[Tensors], Tensors
     return lambda feeds: session().infer(feeds)
 
 
-def _examples(graph: ir.Graph, request: Request) -> dict[str, np.ndarray]:
+def _examples(graph: ir.Graph, options: SourceOptions) -> dict[str, np.ndarray]:
     names = [value.name or "" for value in graph.inputs]
-    given = request.example_inputs
+    given = options.example_inputs
     if given is not None and not isinstance(given, Mapping):
         given = dict(
             zip(names, given if isinstance(given, tuple | list) else [given], strict=False)
         )
-    shapes = {spec.name: spec.shape for spec in request.inputs}
-    if request.task and "size" in request.frame:
-        shapes[names[0]] = request.image_shape()
+    shapes = {spec.name: spec.shape for spec in options.inputs}
+    if options.task and options.size:
+        shapes[names[0]] = image_shape(options)
     if unknown := {*shapes, *(given or ())} - set(names):
         raise InputError(
             f"The graph has no input {format_list(unknown)}. It has {format_list(names, 9)}."
@@ -127,13 +132,13 @@ def _examples(graph: ir.Graph, request: Request) -> dict[str, np.ndarray]:
                 f"The input '{name}' is not a tensor. Export a model that takes tensors."
             )
         dtype, declared = value.type.dtype.numpy(), dims(value)
-        # An open batch is one frame on an edge device.
+        # A dynamic batch is one frame on an edge device.
         shape = shapes.get(name, (declared[0] or 1, *declared[1:]) if declared else ())
         if given and name in given:
             shape = np.shape(given[name])
         elif None in shape or (value.shape is None and name not in shapes):
             raise InputError(
-                f"The input '{name}' has the open shape {value.shape}. "
+                f"The input '{name}' has the dynamic shape {value.shape}. "
                 f"Fix it, as in --input {name}:1x3x224x224"
             )
         if value.shape is not None and (
@@ -143,19 +148,19 @@ def _examples(graph: ir.Graph, request: Request) -> dict[str, np.ndarray]:
             raise InputError(
                 f"The graph fixes '{name}' as {value.shape}. Export it again to change that."
             )
-        stand_in = blank(TensorSpec(name=name, shape=shape, dtype=dtype.name))
+        stand_in = placeholder(TensorSpec(name=name, shape=shape, dtype=dtype.name))
         examples[name] = np.asarray(given[name], dtype) if given and name in given else stand_in
     return examples
 
 
 def _fix_shapes(graph: ir.Graph, examples: Mapping[str, np.ndarray]) -> None:
-    # Where inputs were opened by hand, the other shapes are still those of the traced example.
-    was_open = any(static_dims(value) is None for value in graph.inputs)
+    # If inputs were made dynamic by hand, the inner shapes are still those of the traced example.
+    was_dynamic = any(static_dims(value) is None for value in graph.inputs)
     for value in graph.inputs:
         value.shape = ir.Shape(examples[value.name or ""].shape)
     for node in graph:
         node.metadata_props.clear()
         node.doc_string = None
         for value in node.outputs:
-            if static_dims(value) is None or (was_open and not node.domain):
+            if static_dims(value) is None or (was_dynamic and not node.domain):
                 value.shape = None

@@ -13,24 +13,20 @@ from edgeyard.passes.core.nodes import (
     operands,
     optional,
 )
-from edgeyard.runtimes.operators import DQ, Q
+from edgeyard.runtimes.operators import DQ, POOLS, QDQ, SELECTIONS, VIEWS, Q
 
-_VIEWS = frozenset({"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze", Q, DQ})
-_PICKS = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "Split", "Transpose"})
-_AVERAGES = frozenset(
-    {"AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean"}
-    | {"Resize"}
-)
+_VIEWS = VIEWS | QDQ | {"Cast"}
+_AVERAGES = POOLS | {"ReduceMax", "ReduceMean", "Resize"}
 
 
 def is_probability(value: ir.Value) -> bool:
-    """Whether a sigmoid, or its like, has already brought it between 0 and 1."""
-    node = _maker(value, _VIEWS | _PICKS | _AVERAGES)
+    """Whether a sigmoid or a similar operator has already brought it between 0 and 1."""
+    node = _producer(value, _VIEWS | SELECTIONS | _AVERAGES)
     if node is not None and op_type(node) == "Clip":
         low, high = (constant(optional(node, index)) for index in (1, 2))
         return bool(low is not None and high is not None and low >= 0 and high <= 1)
     if node is not None and op_type(node) in ("Div", "Reciprocal"):  # 1 / (1 + exp(-x))
-        total = _maker(operands(node)[-1], _VIEWS)
+        total = _producer(operands(node)[-1], _VIEWS)
         terms = operands(total) if total and op_type(total) == "Add" else ()
         return any(op_type(term.producer()) == "Exp" for term in terms)
     return op_type(node) in ("HardSigmoid", "Sigmoid", "Softmax")
@@ -49,10 +45,10 @@ def selects_rows(value: ir.Value) -> bool:
 
 def joined_widths(value: ir.Value) -> tuple[list[int | None], bool]:
     """The sizes of the parts that a last Concat joins, and whether a Transpose follows it."""
-    node = _maker(value, _VIEWS)
+    node = _producer(value, _VIEWS)
     transposed = node is not None and op_type(node) == "Transpose"
     if node is not None and transposed:
-        node = _maker(operand(node, 0), _VIEWS)
+        node = _producer(operand(node, 0), _VIEWS)
     if node is None or op_type(node) != "Concat":
         return [], False
     axis = attribute(node, "axis")
@@ -61,18 +57,18 @@ def joined_widths(value: ir.Value) -> tuple[list[int | None], bool]:
 
 def class_count(rows: ir.Value) -> int | None:
     """How many classes the ids in the last column were chosen from, if the graph shows it."""
-    join = _maker(rows, _VIEWS | _PICKS)
+    join = _producer(rows, _VIEWS | SELECTIONS)
     if join is None or op_type(join) != "Concat":
         return None
-    node = _maker(operands(join)[-1], _VIEWS | _PICKS)
+    node = _producer(operands(join)[-1], _VIEWS | SELECTIONS)
     if node is not None and op_type(node) == "ArgMax" and (shape := dims(operand(node, 0))):
         return shape[attribute(node, "axis", 0)]
     divisor = constant(operand(node, 1)) if node is not None and op_type(node) == "Mod" else None
     return int(divisor.item()) if divisor is not None and divisor.size == 1 else None
 
 
-def _maker(value: ir.Value, through: Collection[str]) -> ir.Node | None:
-    """The nearest node before `value` that is not one of these, and that changes its numbers."""
+def _producer(value: ir.Value, through: Collection[str]) -> ir.Node | None:
+    """The nearest node before `value` that changes its numbers, past any `through` operators."""
     node = value.producer()
     while node is not None and (op_type(node) in through or _changes_nothing(node)):
         node = operand(node, 0).producer()
@@ -80,7 +76,7 @@ def _maker(value: ir.Value, through: Collection[str]) -> ir.Node | None:
 
 
 def _changes_nothing(node: ir.Node) -> bool:
-    """A factor of 1, or one of the two shifts that stand for a zero point around a Q/DQ."""
+    """Whether it multiplies by 1, or adds or removes the zero point around a Q/DQ pair."""
     other = constant(optional(node, 1))
     if other is None or other.size != 1:
         return False

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from edgeyard.bundle import Tensors
 from edgeyard.errors import InputError, format_list
 from edgeyard.exporters.sources.pytorch.snapshot import undisturbed
-from edgeyard.exporters.sources.source import blank
+from edgeyard.exporters.sources.source import placeholder
 from edgeyard.manifest import TensorSpec
 from edgeyard.models.user_code import explain
 from edgeyard.tasks.base import FrameTask
@@ -50,6 +50,7 @@ class FlatCall(nn.Module):
 
     @classmethod
     def for_task(cls, model: nn.Module, task: FrameTask) -> "FlatCall":
+        """Pass the frame as the first argument, and the task's other inputs as keywords."""
         inputs = task.source_inputs(task.example())
         image, *others = inputs
         call = cls(model, [inputs[image]], {name: inputs[name] for name in others})
@@ -58,7 +59,8 @@ class FlatCall(nn.Module):
 
     @classmethod
     def for_specs(cls, model: nn.Module, specs: Sequence[TensorSpec]) -> "FlatCall":
-        inputs = {spec.name: blank(spec) for spec in specs}
+        """Pass inputs of these shapes as keywords, as one dict, or else in order."""
+        inputs = {spec.name: placeholder(spec) for spec in specs}
         parameters = inspect.signature(model.forward).parameters
         unknown = [name for name in inputs if name not in parameters]
         if not unknown:
@@ -82,6 +84,7 @@ class FlatCall(nn.Module):
 
     @classmethod
     def for_examples(cls, model: nn.Module, examples: Any) -> "FlatCall":
+        """Pass the user's `example_inputs`: a tensor, a tuple of arguments, or a dict."""
         if not isinstance(examples, Mapping):
             return cls(model, examples if isinstance(examples, tuple | list) else [examples], {})
         try:
@@ -101,6 +104,7 @@ class FlatCall(nn.Module):
         return [(path, leaf) for path, leaf in results if isinstance(leaf, torch.Tensor)]
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """What capture traces: tensors in the order of `examples`, and a flat tuple out."""
         return tuple(tensor for _, tensor in self._call_model(tensors))
 
     def evaluate(self, inputs: Tensors) -> dict[str, np.ndarray]:
@@ -109,7 +113,7 @@ class FlatCall(nn.Module):
             return self.run(inputs)
 
     def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
-        """One call of the model as it stands, which may change it."""
+        """The model's outputs. Any state that the call changes stays changed."""
         try:
             with torch.no_grad():
                 results = self._call_model([torch.tensor(inputs[name]) for name in self.examples])

@@ -1,4 +1,4 @@
-"""Refusing a model whose answer depends on more than its inputs. A graph would freeze the rest."""
+"""Refusing a model whose answer depends on more than its inputs, since a graph has no state."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -11,14 +11,14 @@ from edgeyard.errors import InputError, VerificationError, format_list
 from edgeyard.exporters.sources.pytorch.flat_call import FlatCall
 from edgeyard.exporters.sources.pytorch.snapshot import Snapshot, undisturbed
 
-# Made only if each call changes something: a queue of frames may answer late.
+# Extra calls for a model that every call changes, since a queue of frames may show only later.
 _FURTHER_CALLS = 6
 # A multiple of every usual period, for a counter that matters only once in so many frames.
 _ROUND_COUNT = 720_720 * 100
 
 
 def require_stateless(call: FlatCall) -> Tensors:
-    """Call it on two inputs in both orders. Returns its outputs on its examples."""
+    """Check by calling it on two inputs in both orders. Returns its outputs on its examples."""
     first, second = call.examples, _other_inputs(call.examples)
     with undisturbed(call.model, with_parameters=True) as start:
         streams = _random_streams()
@@ -29,7 +29,7 @@ def require_stateless(call: FlatCall) -> Tensors:
         answers = [(first, expected), (second, call.run(second))]
         try:
             differs = any(not _agree(call.run(x), y) for x, y in _later_calls(call, start, answers))
-        except InputError:  # it took these inputs before
+        except InputError:  # it accepted the same inputs before
             differs = True
         if not differs:
             return expected
@@ -66,7 +66,7 @@ def _later_calls(
 
 
 def _other_inputs(examples: Tensors) -> Tensors:
-    """Other values in the same ranges. Whole numbers may be sizes, so they are only moved."""
+    """Other values in the same ranges. Whole numbers may be sizes, so they are only shuffled."""
     generator, others = np.random.RandomState(0), {}
     only_whole = all(x.dtype.kind != "f" for x in examples.values())
     for name, x in examples.items():
@@ -84,7 +84,7 @@ def _other_inputs(examples: Tensors) -> Tensors:
 
 
 def _agree(actual: Tensors, expected: Tensors) -> bool:
-    """Up to rounding, since a cached path may add in another order."""
+    """Whether they are equal up to rounding, since a cached path may add in another order."""
 
     def close(x: np.ndarray, y: np.ndarray) -> bool:
         if x.shape != y.shape or y.dtype.kind != "f":

@@ -53,7 +53,7 @@ class Snapshot:
             self._remember(path, vars(held), depth + 1)
 
     def changes(self) -> list[str]:
-        """The paths of what differs now."""
+        """The paths of the attributes that have changed since."""
         paths = [path for path, tensor, old in self._tensors if not _same(tensor, old)]
         for path, container, old in self._containers:
             paths += _changed_paths(path, container, old)
@@ -91,7 +91,7 @@ class Snapshot:
 
 @contextmanager
 def undisturbed(model: nn.Module, with_parameters: bool = False) -> Iterator[Snapshot]:
-    """Eval mode. Afterwards the module, and PyTorch's random stream, are as they were."""
+    """Put it in eval mode. Afterwards, restore the module and PyTorch's random state."""
     with evaluating(model), torch.random.fork_rng(devices=[]):
         snapshot = Snapshot(model, with_parameters)
         try:

@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import os
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,61 +11,65 @@ from torch.utils import _pytree as pytree
 
 from edgeyard.bundle import TOKENIZER, Tensors
 from edgeyard.errors import InputError
+from edgeyard.exporters.config import SourceOptions
 from edgeyard.exporters.sources.pytorch.flat_call import FlatCall
 from edgeyard.exporters.sources.pytorch.hidden_state import require_stateless
 from edgeyard.exporters.sources.pytorch.tracing import trace
-from edgeyard.exporters.sources.source import Request, Source
+from edgeyard.exporters.sources.source import Source, image_shape, require_applicable
 from edgeyard.manifest import TaskSpec
 from edgeyard.models.builtins import BUILTINS
 from edgeyard.models.catalog import card_of, create_model, options_for
 from edgeyard.models.module_tree import buffers, parameters
 from edgeyard.models.vocabulary import tokenizer_file
-from edgeyard.tasks import frame_task
+from edgeyard.tasks import frame_task, task_type
 from edgeyard.tasks.settings import adjusted, numbered_classes
 
 
-def torch_source(model: Any, request: Request) -> Source:
-    if isinstance(model, str | os.PathLike):
-        model = _create(os.fspath(model), request)
+def torch_source(options: SourceOptions) -> Source:
+    """Create the module if it was given by name, and check that it can be exported."""
+    model = options.model
+    if isinstance(model, str):
+        model = _create(model, options)
     elif not isinstance(model, nn.Module):
         raise InputError(
             f"Cannot export a {type(model).__name__}. Give a module, a name or a path."
         )
     elif isinstance(model, torch.jit.ScriptModule):
         raise InputError("TorchScript cannot be captured. Give the module that it was made from.")
-    elif request.weights or request.options:
+    elif options.weights or options.options:
         raise InputError("A module is exported as it is. Give weights and options to create_model.")
     model = _unwrapped(model)
     card = card_of(model)
-    if card.origin.untrained and not request.untrained:
+    if card.origin.untrained and not options.untrained:
         raise InputError(_no_weights(card.origin.name))
     origin = card.origin.model_copy(
-        update={"untrained": request.untrained and not card.origin.weights_sha256}
+        update={"untrained": options.untrained and not card.origin.weights_sha256}
     )
-    examples = card.example_inputs if request.example_inputs is None else request.example_inputs
+    examples = card.example_inputs if options.example_inputs is None else options.example_inputs
     own = _sized_like(card.task, examples)
-    # Its head may have been replaced since it was created, so its output gives the classes.
-    spec = replace(request, classes=None).adjust(own) if own else request.adjust(None)
+    require_applicable(options, own)
+    spec = own and _with_options(own, options)
     files = {}
     if spec and spec.tokens:
-        files[TOKENIZER] = tokenizer_file(request.tokenizer, card.tokenizer)
+        files[TOKENIZER] = tokenizer_file(options.tokenizer, card.tokenizer)
     task = frame_task(spec, files.__getitem__) if spec else None
     if task is not None:
         call = FlatCall.for_task(_on_cpu(model), task)
-    elif request.inputs:
-        call = FlatCall.for_specs(_on_cpu(model), request.inputs)
+    elif options.inputs:
+        call = FlatCall.for_specs(_on_cpu(model), options.inputs)
     elif examples is not None:
         call = FlatCall.for_examples(_on_cpu(model), examples)
-    elif request.task:
-        call = FlatCall.for_examples(_on_cpu(model), torch.ones(request.image_shape()))
+    elif options.task:
+        call = FlatCall.for_examples(_on_cpu(model), torch.ones(image_shape(options)))
     else:
         name = next(iter(inspect.signature(model.forward).parameters), "x")
         raise InputError(f"Give the model's inputs: --input {name}:1x3x224x224, or example_inputs.")
     outputs = require_stateless(call)  # also learns the outputs, and fails early on a wrong shape
     if spec:
-        spec = adjusted(_counted(spec, outputs), {}, classes=request.classes)
+        # Its head may have been replaced since it was created, so its output gives the classes.
+        spec = adjusted(_counted(spec, outputs), {}, classes=options.classes)
         task = frame_task(spec, files.__getitem__)
-    real = task is None and not request.inputs and examples is not None
+    real = task is None and not options.inputs and examples is not None
     return Source(
         origin=origin,
         task=task,
@@ -80,18 +82,28 @@ def torch_source(model: Any, request: Request) -> Source:
     )
 
 
-def _create(name: str, request: Request) -> nn.Module:
-    options = options_for(name, request.options, request.classes, request.frame.get("size"))
-    if request.untrained and request.weights:
+def _create(name: str, options: SourceOptions) -> nn.Module:
+    settings = options_for(name, options.options, options.classes, options.size)
+    if options.untrained and options.weights:
         raise InputError("Give --weights or --untrained, not both.")
-    if request.untrained and name.startswith("timm/"):
-        options["pretrained"] = False
-    # Seeded, so that two untrained exports agree; forked, so that the caller's stream stays.
+    if options.untrained and name.startswith("timm/"):
+        settings["pretrained"] = False
+    # Seeded, so that two untrained exports agree. The caller's random state is put back.
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return create_model(
-            name, request.weights, ema=request.ema, weights_key=request.weights_key, **options
+            name, options.weights, ema=options.ema, weights_key=options.weights_key, **settings
         )
+
+
+def _with_options(task: TaskSpec, options: SourceOptions) -> TaskSpec:
+    frame = options.frame | {"layout": "rgb-interleaved"}
+    for spec in options.inputs:
+        if spec.name == "image" and len(spec.shape) == 4 and spec.shape[:2] == (1, 3):
+            frame.setdefault("size", spec.shape[2:])
+        elif spec.name == "image" or ("size" not in frame and len(options.inputs) == 1):
+            raise InputError("This model takes one camera frame. Set its size with --size HxW.")
+    return adjusted(task, frame, min_score=options.min_score)
 
 
 def _no_weights(name: str) -> str:
@@ -111,7 +123,7 @@ def _sized_like(task: TaskSpec | None, examples: Any) -> TaskSpec | None:
 
 
 def _counted(task: TaskSpec, outputs: Tensors) -> TaskSpec:
-    if not task.classes or task.kind not in ("classification", "segmentation"):
+    if not task.classes or not task_type(task.kind).class_logits:
         return task
     classes = tuple(numbered_classes(outputs["logits"].shape[1]))
     return (

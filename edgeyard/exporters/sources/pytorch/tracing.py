@@ -20,6 +20,7 @@ OPSET = 20
 
 
 def trace(call: FlatCall) -> ir.Model:
+    """Capture the model as an ONNX graph, whose nodes are named after their modules."""
     try:
         with undisturbed(call), _quiet():
             if call.fills_a_cache:  # its contents are then constants, and not part of the graph
@@ -30,7 +31,7 @@ def trace(call: FlatCall) -> ir.Model:
                 dynamo=True,
                 opset_version=OPSET,
                 custom_translation_table=TRANSLATIONS,
-                # Its default rules delete an added 1e-8, and so unguard a division.
+                # Its default rules delete an added 1e-8, which guards a division by zero.
                 optimize=False,
                 verbose=False,
             )

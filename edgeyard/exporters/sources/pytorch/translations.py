@@ -37,7 +37,7 @@ def _conv3d(
     dilation: Sequence[int] = (1,),
     groups: int = 1,
 ) -> Any:
-    """PyTorch would stand in for a missing bias with zeros of the wrong shape."""
+    """PyTorch would replace a missing bias with zeros of the wrong shape."""
     strides, pads, dilations = (np.broadcast_to(n, 3).tolist() for n in (stride, padding, dilation))
     settings = {"strides": strides, "pads": pads * 2, "dilations": dilations, "group": groups}
     if len(x.shape) == 5:
