@@ -35,9 +35,7 @@ Threads = Annotated[
 FrameSize = Annotated[
     str | None, option("The size of the frames to time with. Default: the model's input.", "HxW")
 ]
-Emulate = Annotated[
-    bool, option("Run on the CPU's emulator, at the target's precision.", None, "--emulate")
-]
+Emulate = Annotated[bool, option("Emulate the target's precision on the CPU.", None, "--emulate")]
 JsonFile = Annotated[Path | None, option("Also save the result to this JSON file.", "FILE")]
 # The camera is chosen by `run`'s INPUT, and so has no flag.
 with_run_options = with_options(*run_options(), skip=("camera",))

@@ -10,6 +10,7 @@ from edgeyard.cli import arguments
 from edgeyard.cli.arguments import option
 from edgeyard.cli.options import with_options
 from edgeyard.data.options import DataOptions
+from edgeyard.training.options import TrainOptions
 
 if TYPE_CHECKING:
     from edgeyard.benchmarks.scoring.evaluate import Evaluation
@@ -17,79 +18,17 @@ if TYPE_CHECKING:
 Data = Annotated[Path, option("A data set, or synthetic[:COUNT] for generated scenes.", "DIR")]
 
 
+@with_options(TrainOptions)
 def train(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A built-in name, timm/NAME or a checkpoint.")
     ],
     data: Data,
     out: Annotated[Path, option("The folder for best.ckpt and last.ckpt.", "DIR", "-o", "--out")],
-    val_data: Annotated[
-        Path | None, option("The data to validate on. Default: the last tenth of --data.", "DIR")
-    ] = None,
-    weights: Annotated[str | None, option("Start from these weights.", "FILE|URL")] = None,
-    pretrained: Annotated[
-        str, option("Which encoders start pretrained: all (default), image or none.", "WHICH")
-    ] = "all",
-    freeze: Annotated[
-        list[str] | None, option("A part not to train, like backbone. Repeatable.", "PART")
-    ] = None,
-    settings: arguments.Settings = None,
-    size: arguments.Size = None,
-    classes: arguments.Classes = None,
-    tokenizer: arguments.Tokenizer = None,
-    bit_depth: arguments.BitDepth = None,
-    epochs: Annotated[
-        int | None, option("The number of epochs. Default: the paper's.", "N")
-    ] = None,
-    batch_size: Annotated[
-        int | None, option("Samples in a batch, on each device. Default: the paper's.", "N")
-    ] = None,
-    optimizer: Annotated[
-        str | None, option("rmsprop, sgd or adamw. Default: the paper's.", "NAME")
-    ] = None,
-    lr: Annotated[float | None, option("The learning rate. Default: the paper's.", "X")] = None,
-    precision: Annotated[str, option("fp32 (default), or mixed bf16 or fp16.", "P")] = "fp32",
-    accelerator: Annotated[str, option("auto (default), cpu or gpu.", "KIND")] = "auto",
-    devices: Annotated[int, option("GPUs or CPU processes on each machine. Default: 1.", "N")] = 1,
-    nodes: Annotated[int, option("The number of machines. Default: 1.", "N")] = 1,
-    workers: Annotated[
-        int | None, option("Processes that read data, for each device.", "N")
-    ] = None,
-    resume: Annotated[bool, option("Continue from last.ckpt in -o.", None, "--resume")] = False,
-    seed: Annotated[
-        int,
-        typer.Option(
-            min=0, max=2**31, metavar="N", help="The seed for the weights and the samples' order."
-        ),
-    ] = 0,
+    **options: Any,
 ) -> None:
     """Train a model, and write a checkpoint that `export` takes with no further options."""
-    best = edgeyard.train(
-        model,
-        data=data,
-        out=out,
-        val_data=val_data,
-        weights=weights,
-        pretrained=pretrained,
-        freeze=freeze or (),
-        options=arguments.settings(settings or []),
-        size=arguments.frame_size(size),
-        classes=arguments.class_names(classes),
-        tokenizer=tokenizer,
-        bit_depth=bit_depth,
-        epochs=epochs,
-        batch_size=batch_size,
-        optimizer=optimizer,
-        lr=lr,
-        precision=precision,
-        accelerator=accelerator,
-        devices=devices,
-        nodes=nodes,
-        workers=workers,
-        resume=resume,
-        seed=seed,
-    )
-    if best:
+    if best := edgeyard.train(model, data=data, out=out, **options):
         print(f"Wrote {best}. Score it with `edgeyard eval`, or deploy it with `edgeyard export`.")
 
 

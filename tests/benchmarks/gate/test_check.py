@@ -12,6 +12,7 @@ from edgeyard.benchmarks.gate.growth import grown
 from edgeyard.benchmarks.profile.records import Block
 from edgeyard.benchmarks.results import Device, Thermal
 from edgeyard.benchmarks.timing import process
+from edgeyard.errors import PrerequisiteError
 from tests.results import POWER, measured, store, store_scores, tiny_bundle
 
 HOT = Thermal(throttled=True, throttled_by=["cpufreq"])
@@ -92,7 +93,10 @@ def test_two_stored_results(cli, stored, ms, margin, status):
 def test_a_device_with_no_profiler_has_its_blocks_named_by_macs(
     steady_clock, light, heavy, monkeypatch
 ):
-    monkeypatch.setattr("edgeyard.benchmarks.profile.blocks.PROFILERS", {})
+    def no_profiler(*_):
+        raise PrerequisiteError("There is no profiler.")
+
+    monkeypatch.setattr("edgeyard.benchmarks.profile.blocks._time_layers", no_profiler)
     monkeypatch.setattr(compared_runs.TimingProcess, "ms", {"heavy": 12})
     verdict = edgeyard.check(light, heavy)
     named = [(pair.candidate.name, pair.candidate.ms) for pair in verdict.grew]
