@@ -1,7 +1,6 @@
 import functools
 import os
 import sys
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 
 import edgeyard
 from edgeyard.cli import main
+from tests import plugins
 
 os.environ["DEPTHAI_PROTOCOL"] = "usb"  # never search the network for cameras
 os.environ["EDGEYARD_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "edgeyard")
@@ -31,13 +31,6 @@ def pytest_ignore_collect(collection_path):
     return (others and not find_spec("onnxscript")) or None
 
 
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-
-
 @pytest.fixture
 def cli(monkeypatch, capfd):
     def call(*arguments):
@@ -45,7 +38,7 @@ def cli(monkeypatch, capfd):
         capfd.readouterr()
         with pytest.raises(SystemExit) as stop:
             main()
-        return Outcome(stop.value.code, *capfd.readouterr())
+        return plugins.Ran(stop.value.code, *capfd.readouterr())
 
     return call
 
@@ -121,6 +114,12 @@ def tiny_bundle(tmp_path_factory):
         return edgeyard.export(source, out=out, target=target, precision=precision)
 
     return for_target
+
+
+@pytest.fixture
+def toy_target(tmp_path_factory):
+    """The manual's toy target, installed where only its `cli` and `python` see it."""
+    return plugins.install_toy(tmp_path_factory.mktemp("toy"))
 
 
 @pytest.fixture

@@ -15,25 +15,28 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 SSHD = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin")
+PIP = next(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"), None)
 
 
-def write_wheel(folder, name, files=(), needs=()):
-    info = f"{name}-1.0.dist-info"
+def write_wheel(folder, name, files=(), needs=(), version="1.0"):
+    info = f"{name}-{version}.dist-info"
     requires = "".join(f"Requires-Dist: {need}\n" for need in needs)
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}"
     contents = dict(files) | {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n{requires}",
+        f"{info}/METADATA": metadata,
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/RECORD": "",
     }
-    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
         for path, text in contents.items():
             wheel.writestr(path, text)
+    return wheel.filename
 
 
 def write_index(folder):
     """pip, and in place of the runtime's 100 MB of wheels, one that points at this venv's."""
     folder.mkdir()
-    shutil.copy(next(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl")), folder)
+    shutil.copy(PIP, folder)
     write_wheel(folder, "runtime", {"runtime.pth": sysconfig.get_path("purelib")})
 
 

@@ -121,6 +121,7 @@ class ThermalMonitor:
 
     @property
     def thermal(self) -> Thermal:
+        """What it has seen so far."""
         return Thermal(
             start_c=self._start,
             peak_c=self._peak,

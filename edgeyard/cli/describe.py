@@ -1,4 +1,4 @@
-"""The commands that only describe."""
+"""The commands that describe the models, a bundle or this machine."""
 
 from typing import Annotated
 
@@ -18,7 +18,9 @@ def models() -> None:
 
 def info(
     bundle: arguments.BundlePath,
-    explain: Annotated[bool, typer.Option("--explain", help="List the near misses too.")] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Also list the folds that were skipped, and why.")
+    ] = False,
 ) -> None:
     """Show what a bundle holds, and how it was verified."""
     from edgeyard.cli import tables
@@ -27,7 +29,7 @@ def info(
 
 
 def doctor() -> None:
-    """Say what this machine can export, run and measure, and how to mend each gap."""
+    """Say what this machine can export, run and measure, and how to fix each gap."""
     from edgeyard.cli import tables
     from edgeyard.reports.doctor import examine
 
@@ -38,7 +40,7 @@ def doctor() -> None:
         if finding.step:
             steps.setdefault(finding.step, []).append(finding.ability)
     for step, abilities in steps.items():  # outside the table, which would fold a long command
-        print(f"\nTo mend {'; '.join(abilities)}:\n  {step}")
+        print(f"\nTo fix {'; '.join(abilities)}:\n  {step}")
 
 
 COMMANDS = {"models": models, "info": info, "doctor": doctor}

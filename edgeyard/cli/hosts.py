@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
+from edgeyard.data.options import DataOptions
+
 if TYPE_CHECKING:
-    from edgeyard.remote.job import Job
+    from edgeyard.remote.job import RemoteJob
 
 _OUTPUTS = ("json", "markdown", "junit", "out")
-_DATA = ("data", "horizon", "radar")
+_DATA = ("data", *DataOptions.model_fields)
 _Hosts = Annotated[
     list[str] | None,
     typer.Option(metavar="USER@BOARD", help="Run on this board, over ssh. Repeatable."),
@@ -24,6 +26,8 @@ _Hosts = Annotated[
 
 
 def with_host(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the `--host` option."""
+
     @functools.wraps(command)
     def dispatch(context: typer.Context, host: list[str] | None, **arguments: Any) -> None:
         if host:
@@ -45,12 +49,12 @@ def _holds_paths(annotation: Any) -> bool:
     return annotation is Path or any(map(_holds_paths, get_args(annotation)))
 
 
-def _job(context: Any, command: Callable[..., None]) -> "Job":
+def _job(context: Any, command: Callable[..., None]) -> "RemoteJob":
     """The command line as it was typed, less `--host`."""
     from edgeyard.benchmarks import result_files
-    from edgeyard.remote.job import Job, Word
+    from edgeyard.remote.job import RemoteArgument, RemoteJob
 
-    job = Job([Word(context.info_name)])
+    job = RemoteJob([RemoteArgument(context.info_name)])
     if context.params.get("emulate"):
         job.extras.add("emulate")
     for kind in ("option", "argument"):
@@ -60,17 +64,17 @@ def _job(context: Any, command: Callable[..., None]) -> "Job":
             if typed and name != "host" and parameter.param_type_name == kind:
                 _add(job, parameter, context.params[name], command.__annotations__[name])
         if kind == "option":
-            job.words.append(Word("--"))
+            job.words.append(RemoteArgument("--"))
     result_files.require_writable(job.outputs.values(), job.inputs)
     return job
 
 
-def _add(job: "Job", parameter: Any, given: Any, annotation: Any) -> None:
+def _add(job: "RemoteJob", parameter: Any, given: Any, annotation: Any) -> None:
     from edgeyard.data.data_sets import files_of
-    from edgeyard.remote.job import Word
+    from edgeyard.remote.job import RemoteArgument
 
     if isinstance(given, bool):
-        job.words.append(Word((parameter.opts if given else parameter.secondary_opts)[0]))
+        job.words.append(RemoteArgument((parameter.opts if given else parameter.secondary_opts)[0]))
         return
     flag = f"{max(parameter.opts, key=len)}=" if parameter.param_type_name == "option" else ""
     for value in given if isinstance(given, list | tuple) else [given]:
@@ -80,10 +84,10 @@ def _add(job: "Job", parameter: Any, given: Any, annotation: Any) -> None:
         elif path and path.exists():
             job.add_input(flag, path, files_of(path) if parameter.name in _DATA else ())
         else:
-            job.words.append(Word(f"{flag}{value}"))
+            job.words.append(RemoteArgument(f"{flag}{value}"))
 
 
-def _run(hosts: list[str], job: "Job") -> int:
+def _run(hosts: list[str], job: "RemoteJob") -> int:
     from edgeyard.remote.boards import run_on, worst_status
 
     outcomes = []

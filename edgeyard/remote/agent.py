@@ -31,6 +31,7 @@ STOPPING_S = 5
 
 
 def say(**message: Any) -> None:
+    """Send a message to the host."""
     sys.stdout.buffer.write(b"\n" + MARK + json.dumps(message).encode() + b"\n")
     sys.stdout.buffer.flush()
 
@@ -47,7 +48,8 @@ def describe(root: Path, patterns: list[str]) -> dict[str, Any]:
 
 
 @contextmanager
-def board_to_ourselves() -> Iterator[None]:
+def board_lock() -> Iterator[None]:
+    """Hold the lock that lets one job at a time run on this board."""
     # A folder, since any user may open one that another made. The kernel unlocks it at any exit.
     path = Path(tempfile.gettempdir(), "edgeyard.lock")
     with suppress(FileExistsError):
@@ -66,6 +68,7 @@ def board_to_ourselves() -> Iterator[None]:
 
 
 def receive(blobs: Path, digest: str, size: int) -> None:
+    """Read one file from the host, and store it under its hash."""
     partial, found = blobs / "partial", hashlib.sha256()
     with partial.open("wb") as file:
         while size:
@@ -84,7 +87,7 @@ def receive(blobs: Path, digest: str, size: int) -> None:
     partial.replace(blobs / digest)
 
 
-def is_sound(blob: Path) -> bool:
+def is_intact(blob: Path) -> bool:
     """Whether the file still has the hash that is its name."""
     found = hashlib.sha256()
     with suppress(OSError), blob.open("rb") as file:
@@ -94,7 +97,7 @@ def is_sound(blob: Path) -> bool:
 
 
 def lay_out(folder: Path, files: dict[str, list], blobs: Path) -> None:
-    """Engines that were built in the folder stay for as long as their graph does."""
+    """Link the files into `folder`. Engines built there stay while their graph is unchanged."""
     stamp, listing = folder.with_suffix(".json"), json.dumps(files, sort_keys=True)
     before = {}
     with suppress(OSError, ValueError):
@@ -119,13 +122,13 @@ def lay_out(folder: Path, files: dict[str, list], blobs: Path) -> None:
 
 
 def update(root: Path, folders: dict[str, dict[str, list]]) -> None:
-    """Files are kept by their contents, so each crosses the link once, even after a drop."""
+    """Fetch what is missing, and lay out the folders. Files are kept by hash, and sent once."""
     blobs = root / "blobs"
     blobs.mkdir(parents=True, exist_ok=True)
     sizes = dict(file for files in folders.values() for file in files.values())
     # Wheels are large, and pip checks them. Damage to any other file would be read as it is.
     wheels = {x[0] for files in folders.values() for n, x in files.items() if n.endswith(".whl")}
-    needed = [x for x in sizes if not (Path.exists if x in wheels else is_sound)(blobs / x)]
+    needed = [x for x in sizes if not (Path.exists if x in wheels else is_intact)(blobs / x)]
     say(send=needed)
     for digest in needed:
         receive(blobs, digest, sizes[digest])
@@ -137,6 +140,7 @@ def update(root: Path, folders: dict[str, dict[str, list]]) -> None:
 
 
 def install(root: Path, wheels: list[Path]) -> Path:
+    """Install the wheels in the board's venv, and return its Python."""
     venv = root / f"venv-{sys.version_info[0]}.{sys.version_info[1]}"
     python, record = venv / "bin" / "python", venv / "installed.json"
     try:
@@ -162,7 +166,7 @@ def install(root: Path, wheels: list[Path]) -> Path:
 
 
 def run(command: list[str], environment: dict[str, str], folder: Path) -> tuple[int, str]:
-    """Passes its progress on, and stops it if the host goes."""
+    """Run the command, relaying its stderr. Stop it if the host disconnects."""
     with tempfile.TemporaryFile() as printed:
         process = subprocess.Popen(
             command,
@@ -198,6 +202,7 @@ def run(command: list[str], environment: dict[str, str], folder: Path) -> tuple[
 
 
 def serve() -> None:
+    """Take one job from the host, run it, and send back its results."""
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     root = Path(os.environ.get("EDGEYARD_CACHE") or Path(cache, "edgeyard")).absolute() / "remote"
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -206,7 +211,7 @@ def serve() -> None:
         if not (request := sys.stdin.buffer.readline()):
             return
         job = json.loads(request)
-        with board_to_ourselves():
+        with board_lock():
             update(root, job["folders"])
             python = install(root, sorted((root / job["wheels"]).iterdir()))
             command = [str(python), "-m", "edgeyard", *job["words"]]

@@ -17,7 +17,7 @@ from edgeyard.benchmarks.machine import COMMIT_VARIABLE, git_commit
 from edgeyard.errors import EdgeyardError, InputError, PrerequisiteError
 from edgeyard.remote import agent, wheels
 from edgeyard.remote.connection import Connection
-from edgeyard.remote.job import Job, for_host
+from edgeyard.remote.job import RemoteJob, for_host
 from edgeyard.runtimes.registry import get_target
 
 log = logging.getLogger("edgeyard")
@@ -26,7 +26,9 @@ _WORST_FIRST = (1, 2, 3, 0)
 
 
 @dataclass
-class Outcome:
+class BoardResult:
+    """How the job ended on one board."""
+
     host: str
     status: int = EdgeyardError.exit_status
     printed: str = ""
@@ -34,17 +36,18 @@ class Outcome:
     problem: str | None = None
 
 
-def worst_status(outcomes: Sequence[Outcome]) -> int:
+def worst_status(outcomes: Sequence[BoardResult]) -> int:
+    """The exit status for all the boards together."""
     return min((outcome.status for outcome in outcomes), key=_WORST_FIRST.index)
 
 
-def run_on(hosts: Sequence[str], job: Job) -> Iterator[Outcome]:
-    """In the hosts' order. Each board's files are saved as soon as it is done."""
+def run_on(hosts: Sequence[str], job: RemoteJob) -> Iterator[BoardResult]:
+    """Run on all at once, and yield in the hosts' order. Files are saved as each finishes."""
     if len(set(hosts)) < len(hosts) or not all(hosts):
         raise InputError("Give each --host once, as USER@BOARD or a name from your ssh config.")
     if not shutil.which("ssh"):
         raise PrerequisiteError("--host needs ssh. Run: sudo apt install openssh-client")
-    run = _Run(job, several=len(hosts) > 1)
+    run = _Dispatcher(job, several=len(hosts) > 1)
     with ThreadPoolExecutor(len(hosts)) as pool:
         try:
             yield from pool.map(run.on, hosts)
@@ -52,8 +55,8 @@ def run_on(hosts: Sequence[str], job: Job) -> Iterator[Outcome]:
             run.stop()
 
 
-class _Run:
-    def __init__(self, job: Job, several: bool) -> None:
+class _Dispatcher:
+    def __init__(self, job: RemoteJob, several: bool) -> None:
         self._job, self._several = job, several
         self._patterns = [x for name in job.targets for x in get_target(name).board_files]
         self._digest = cache(storage.sha256)
@@ -66,8 +69,8 @@ class _Run:
         for connection in self._connections:
             connection.stop()
 
-    def on(self, host: str) -> Outcome:
-        outcome = Outcome(host)
+    def on(self, host: str) -> BoardResult:
+        outcome = BoardResult(host)
         try:
             with closing(Connection(host, self._patterns)) as connection:
                 self._connections.append(connection)
@@ -77,7 +80,7 @@ class _Run:
             outcome.problem = str(error)
         return outcome
 
-    def _converse(self, connection: Connection, outcome: Outcome) -> None:
+    def _converse(self, connection: Connection, outcome: BoardResult) -> None:
         job, host, hello = self._job, outcome.host, connection.receive()
         root, scratch = hello["board"].pop("root"), hello["scratch"]
         fetched = wheels.wheels_for(wheels.Platform(**hello["board"]), job.extras, job.targets)

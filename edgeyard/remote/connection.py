@@ -38,22 +38,25 @@ class Connection:
         self.write(source + json.dumps(patterns).encode() + b"\n")
 
     def write(self, data: bytes) -> None:
+        """Send bytes to the agent."""
         with suppress(BrokenPipeError):  # the next read says why
             self._ssh.stdin.write(data)
             self._ssh.stdin.flush()
 
     def receive(self) -> dict[str, Any]:
+        """The agent's next message."""
         for line in self._ssh.stdout:
             if line.startswith(agent.MARK) and line.endswith(b"\n"):
                 self._reached, message = True, json.loads(line.removeprefix(agent.MARK))
                 if "error" in message:
                     raise PrerequisiteError(
-                        f"{first_line(message['error'], 9)}. Mend that on the board."
+                        f"{first_line(message['error'], 9)}. Fix that on the board."
                     )
                 return message
         raise self._lost()
 
     def read(self, size: int) -> bytes:
+        """The bytes of a file that a message has announced."""
         if len(data := self._ssh.stdout.read(size)) < size:
             raise self._lost()
         return data
@@ -72,10 +75,11 @@ class Connection:
         )
 
     def stop(self) -> None:
-        """Safe on any thread. The board then stops the job."""
+        """Cut the connection, from any thread. The board then stops the job."""
         self._ssh.terminate()
 
     def close(self) -> None:
+        """End the session, and wait for ssh to exit."""
         with suppress(BrokenPipeError):
             self._ssh.stdin.close()
         with suppress(subprocess.TimeoutExpired):

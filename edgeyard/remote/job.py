@@ -15,13 +15,13 @@ from edgeyard.errors import InputError
 from edgeyard.runtimes import registry
 from edgeyard.runtimes.runner import target_of
 
-# By a file's place in a folder on the board.
+# From each file's relative path on the board to its path on the host.
 Folder = dict[str, Path]
 _METADATA = ("METADATA", "entry_points.txt")
 
 
 @dataclass(frozen=True)
-class Word:
+class RemoteArgument:
     """An argument, ending in a path under the board's `root` or `scratch` folder if `under`."""
 
     text: str
@@ -29,13 +29,16 @@ class Word:
     path: str = ""
 
     def on_board(self, **folders: str) -> str:
+        """The argument's text, given where those two folders are on the board."""
         place = PurePosixPath(folders[self.under], self.path) if self.under else ""
         return f"{self.text}{place}"
 
 
 @dataclass
-class Job:
-    words: list[Word] = field(default_factory=list)
+class RemoteJob:
+    """A command line, the folders to send with it, and the results to bring back."""
+
+    words: list[RemoteArgument] = field(default_factory=list)
     folders: dict[str, Folder] = field(default_factory=dict)
     # The files and folders that it reads on the host.
     inputs: list[Path] = field(default_factory=list)
@@ -80,16 +83,18 @@ class Job:
         # The same place each time, where a bundle finds the engines that earlier jobs built.
         name = f"inputs/{storage.short_hash(platform.node(), str(path))[:10]}"
         self.folders[name] = _relative(files, top)
-        self.words.append(Word(text, "root", f"{name}/{path.relative_to(top)}"))
+        self.words.append(RemoteArgument(text, "root", f"{name}/{path.relative_to(top)}"))
 
     def add_output(self, text: str, path: Path) -> None:
+        """Add an argument that names a file for the board to write, to be saved at `path`."""
         place = f"{len(self.outputs)}{path.suffix}"
         self.outputs[place] = path
-        self.words.append(Word(text, "scratch", place))
+        self.words.append(RemoteArgument(text, "scratch", place))
 
 
 def distributions(targets: Iterable[str]) -> list[Distribution]:
     """edgeyard's own, and those that register these targets."""
+    registry.require_installed()
     owners = (registry.registered()[name][0].dist for name in targets)
     return [distribution("edgeyard"), *filter(None, owners)]
 

@@ -24,6 +24,8 @@ OLDEST_PYTHON, OLDEST_GLIBC_MINOR = (3, 10), 17
 
 @dataclass(frozen=True)
 class Platform:
+    """What a board reports about itself, which decides the wheels that suit it."""
+
     python: str
     machine: str
     glibc: str
@@ -45,6 +47,7 @@ class Platform:
                 yield requirement
 
     def pip_options(self) -> list[str]:
+        """The options that make `pip download` choose wheels for the board."""
         newest = int(self.glibc.split(".")[1])
         tags = [f"manylinux_2_{minor}" for minor in range(newest, OLDEST_GLIBC_MINOR - 1, -1)]
         platforms = [f"--platform={tag}_{self.machine}" for tag in (*tags, "manylinux2014")]
@@ -61,7 +64,7 @@ def requirements(board: Platform, extras: Collection[str], targets: Collection[s
 
 
 def wheels_for(board: Platform, extras: Collection[str], targets: Collection[str]) -> Path:
-    """A folder of them. It is cached, so only the first job needs a package index."""
+    """The folder of wheels for a board. Once it is cached, no package index is needed."""
     if tuple(map(int, board.python.split(".")[:2])) < OLDEST_PYTHON or not board.glibc:
         raise PrerequisiteError(
             f"The board has Python {board.python}, and edgeyard needs 3.10 or later on Linux with "

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from edgeyard.benchmarks.power.meter import Meter, MeterError
 from edgeyard.benchmarks.power.sensors import Rapl
 from edgeyard.errors import first_line
-from edgeyard.runtimes.registry import get_target, registered
+from edgeyard.runtimes.registry import get_target, registered, require_installed
 
 _EXPORT_MODULES = ("torch", "torchvision", "timm", "transformers", "onnxscript", "onnxsim")
 
@@ -62,6 +62,7 @@ def _finding(ability: str, check: Callable[[], str | None]) -> Finding:
 
 def examine() -> Iterator[Finding]:
     """Run each target's checks, then the common ones."""
+    require_installed()
     meters: list[type[Meter]] = []
     for name in registered():
         try:

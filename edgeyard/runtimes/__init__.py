@@ -1,1 +1,1 @@
-"""One runner a target behind one small contract, the engine builder, and the emulator."""
+"""The runner, the interfaces that a target implements, their registry, and the emulator."""

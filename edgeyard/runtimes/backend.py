@@ -40,8 +40,6 @@ class DeviceFacts:
     memory_mb: float | None = None
     link_speed: str | None = None
     temperature_c: float | None = None
-    # The part of the device that runs the bundle, where that is not the usual one.
-    unit: str | None = None
     # Further fields of a result's `Device`.
     stored: Mapping[str, Any] = field(default_factory=dict)
 

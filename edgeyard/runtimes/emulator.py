@@ -12,23 +12,22 @@ import onnx_ir as ir
 from edgeyard.bundle import GRAPH, Bundle
 from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.onnx_runtime import Session
+from edgeyard.runtimes.operators import DATA_MOVEMENT, PRODUCTS
 
 FLOAT, HALF, BFLOAT = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 # These only move or pick values, so they leave nothing to round.
-_EXACT = frozenset(
-    {"Concat", "DepthToSpace", "Flatten", "Gather", "Identity", "MaxPool", "Relu", "Reshape"}
-    | {"Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
-)
+_EXACT = DATA_MOVEMENT | {"Concat", "DepthToSpace", "MaxPool", "Relu"}
 _JITTER = (1.005, 1.02)
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 
 
 def cast_node(x: ir.Value, to: ir.DataType, name: str) -> ir.Node:
+    """A Cast of `x`, whose output has that name."""
     y = ir.val(name, to, x.shape)
     return ir.node("Cast", [x], {"to": int(to)}, outputs=[y], name=f"{name}.to_{to.name.lower()}")
 
 
 def retype(value: ir.Value, old: ir.DataType, new: ir.DataType) -> None:
+    """Change the value's type, if it is `old`."""
     # Setting `dtype` would change a type object that copies of the graph share.
     if value.dtype == old:
         value.type = ir.TensorType(new)
@@ -87,13 +86,14 @@ def _round(graph: ir.Graph, node: ir.Node, value: ir.Value, to: ir.DataType = HA
 
 
 def session(model: ir.Model, threads: int | None = None) -> Session:
+    """A backend that emulates this graph."""
     emulator = Session(ir.to_proto(rounding_copy(model)).SerializeToString(), threads)
     emulator.description = f"edgeyard's emulator on {emulator.description}"
     return emulator
 
 
 def open_backend(bundle: Bundle, settings: Settings, jittered: bool = False) -> Backend:
-    """If `jittered`, its INT8 activations round differently, as another right runtime's may."""
+    """Emulate a bundle. If `jittered`, INT8 activations round as another runtime's might."""
     model = ir.load(bundle.file(GRAPH))
     if bundle.manifest.floats == "bf16":  # which the runtime applies, so the graph does not show it
         _round_to_bf16(model.graph, bundle.manifest.fp32_nodes)
@@ -117,7 +117,7 @@ def _round_to_bf16(graph: ir.Graph, in_fp32: Collection[str]) -> None:
         exact = node.op_type in _EXACT or "Linear" in node.op_type or node.name in in_fp32
         if exact or node.outputs[0].dtype != FLOAT:
             continue
-        for index, value in enumerate(node.inputs[:2] if node.op_type in _PRODUCTS else ()):
+        for index, value in enumerate(node.inputs[:2] if node.op_type in PRODUCTS else ()):
             if value is not None and value.producer() is None:  # a weight, or the graph's input
                 down = cast_node(value, BFLOAT, f"{node.name}.operand{index}")
                 up = cast_node(down.outputs[0], FLOAT, f"{node.name}.operand{index}.wide")

@@ -1,4 +1,4 @@
-"""Checking a back end against a bundle's probe."""
+"""Checking a backend against a bundle's probe."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +8,7 @@ from edgeyard.bundle import PROBE, Bundle, Tensors
 from edgeyard.runtimes.backend import Backend
 from edgeyard.tasks.metrics import agreement
 
-# Bytes that reach no higher than this are a mask or ids, and not pixels.
+# A uint8 input with no value above this is taken for a mask or ids, and is not dithered.
 _LARGEST_LABEL = 16
 
 
@@ -42,7 +42,7 @@ def mean_of(outputs: Sequence[Tensors]) -> Tensors:
 def probe_problem(
     backend: Backend, bundle: Bundle, rules: agreement.Rules | None = None
 ) -> str | None:
-    """How the back end's outputs on the bundle's probe are wrong, if they are."""
+    """How the backend's outputs for the bundle's probe differ from those stored, if too much."""
     (feeds, expected), manifest = bundle.probe(), bundle.manifest
     with np.load(bundle.file(PROBE)) as stored:
         runs = int(stored.get("runs", 1))

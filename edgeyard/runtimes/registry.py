@@ -13,6 +13,8 @@ from edgeyard.options import Options
 from edgeyard.runtimes.target import Target
 
 GROUP = "edgeyard.targets"
+# Parameters that the command line adds to a command after its options.
+_RESERVED = {"context", "host"}
 Answer = TypeVar("Answer")
 
 
@@ -20,12 +22,16 @@ Answer = TypeVar("Answer")
 def registered() -> dict[str, list[EntryPoint]]:
     """The entry points by name, none of them loaded."""
     points = entry_points(group=GROUP)
-    if not any(point.module.startswith("edgeyard.") for point in points):
-        raise PrerequisiteError(
-            "The installed edgeyard lists no targets, so it is older than this code. Install it "
-            "again, as in: pip install -e ."
-        )
     return {name: [x for x in points if x.name == name] for name in sorted(points.names)}
+
+
+def require_installed() -> None:
+    """Refuse a checkout that is not installed, or was installed before it had entry points."""
+    if not any(point.module.startswith("edgeyard.") for point, *_ in registered().values()):
+        raise PrerequisiteError(
+            "This copy of edgeyard is not installed, or has changed since, so its targets cannot "
+            "be found. In its folder, run: pip install -e ."
+        )
 
 
 @cache
@@ -37,6 +43,7 @@ def get_target(name: str) -> Target:
     """The target of that name. No other is imported."""
     if name not in _loaded():
         if name not in registered():
+            require_installed()
             raise InputError(
                 f"There is no target '{name}'. Choose from {format_list(registered(), 99)}."
             )
@@ -52,7 +59,10 @@ def _load(point: EntryPoint, *rivals: EntryPoint) -> Target:
         target = point.load()
         if not isinstance(target, Target) or target.name != point.name:
             raise TypeError(f"it is not a Target named '{point.name}'")
-    except Exception as error:  # another package's code can raise anything
+        options = target.export_options.model_fields | target.run_options.model_fields
+        if clash := _RESERVED & options.keys():
+            raise TypeError(f"it may not have an option named {format_list(sorted(clash))}")
+    except (Exception, SystemExit) as error:  # another package's code can raise anything
         raise PrerequisiteError(
             f"The {point.name} target cannot be loaded from {point.value}: {first_line(error)}. "
             "Install its package again, or uninstall it."

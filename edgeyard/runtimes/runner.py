@@ -23,6 +23,7 @@ from edgeyard.tasks.base import FrameTask, Inputs, Task
 def target_of(bundle: Bundle) -> Target:
     """The target that the bundle was exported for."""
     if (name := bundle.manifest.target) not in registry.registered():
+        registry.require_installed()
         raise InputError(
             f"{bundle.path} is for the unknown target '{name}'. Install the package that adds "
             "it, or upgrade edgeyard."
@@ -126,7 +127,7 @@ class Runner:
         return self.postprocess(self.backend.infer(self.preprocess(inputs)), inputs)
 
     def stream(self, samples: Iterable[Inputs]) -> Iterator[tuple[Inputs, dict[str, np.ndarray]]]:
-        """Each sample with its answer, in order, overlapping as many as the device can.
+        """Yield each sample with its answer, in order, keeping every execution context busy.
 
         A generator may refill its arrays, so where frames overlap its samples are copied.
         """

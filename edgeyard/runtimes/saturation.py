@@ -24,12 +24,12 @@ def is_quantised_op(op_type: str) -> bool:
 
 
 def may_saturate(manifest: Manifest) -> bool:
-    """Whether nothing is known of the bundle's weights."""
+    """Whether the bundle lacks the record that its weights cannot saturate."""
     return not CANNOT_SATURATE.items() <= manifest.target_facts.items()
 
 
 def exact_kernels_note(manifest: Manifest) -> str:
-    """What a back end adds to its description when it avoids the kernels that saturate."""
+    """What a backend adds to its description when it avoids the kernels that saturate."""
     quantised = any(is_quantised_op(layer.op) for layer in manifest.layers)
     return " with slower, exact INT8 (this CPU has no VNNI)" if quantised else ""
 

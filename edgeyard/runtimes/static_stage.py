@@ -32,5 +32,6 @@ class StaticStage:
         return {name: x for name, x in feeds.items() if name not in self._names} | dict(computed)
 
     def forget(self) -> None:
+        """Drop the remembered results, so that the next call computes."""
         with self._lock:
             self._recent.clear()

@@ -1,11 +1,12 @@
 """The interface between edgeyard and a target: what it can run, and the steps that it adds.
 
 Every command imports this module and each target's own, so neither may import a heavy library
-until a method is called.
+until a method is called. `deferred` makes such a method.
 """
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
     from edgeyard.manifest import Accuracy, ImageLayout, Manifest
     from edgeyard.passes.core.manager import Pass
     from edgeyard.runtimes.backend import Backend, Settings
+
+
+def deferred(function: str) -> Any:
+    """A method that calls `module:function`, which is imported only then. It gets no `self`."""
+    return staticmethod(lambda *arguments: pkgutil.resolve_name(function)(*arguments))
 
 
 def operator_set(names: str) -> frozenset[str]:

@@ -23,7 +23,7 @@ RAPL = "sys/class/powercap/intel-rapl"
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(sensors, "SHORTEST_INTERVAL_S", 0.005)
+    monkeypatch.setattr("edgeyard.targets.tensorrt.meters.SHORTEST_INTERVAL_S", 0.005)
     monkeypatch.setattr("edgeyard.benchmarks.timing.bench.measure_startup", lambda *_: {})
 
 
@@ -80,7 +80,7 @@ def test_energy_is_the_area_under_a_known_waveform():
     joules = 10 * times - 4 * np.cos(2 * np.pi * times) / (2 * np.pi)
     wave = list(zip(times[1:], np.diff(joules) / np.diff(times), strict=True))
     rest = [(n / 10 - 2, 99 if n < 2 else 3) for n in range(12)]
-    made = Recording(external.Command("unused"))
+    made = Recording(external.CommandMeter("unused"))
     made.series = [*rest, (-0.1, 3), (0, 99), *wave]
 
     power = made.power(slice(12), slice(12, None), load_began=0, fps=20)
@@ -125,7 +125,7 @@ def test_bench_follows_a_square_wave(cli, tiny_bundle, root, tmp_path, monkeypat
 
 def test_a_serial_port_is_read_a_line_at_a_time():
     ours, port = os.openpty()
-    meter = external.SerialPort(f"{os.ttyname(port)}@9600")
+    meter = external.SerialMeter(f"{os.ttyname(port)}@9600")
     with Recording(meter) as made:
         while not made.series:  # opening the port discards what came before
             os.write(ours, b"1\n")
@@ -161,7 +161,7 @@ def test_a_meter_that_dies_costs_only_the_power(tiny_bundle):
 
 
 def test_a_meters_children_end_with_it():
-    (pid,) = first(external.Command("sh -c 'sleep 600 & echo $!; wait'"), 1)
+    (pid,) = first(external.CommandMeter("sh -c 'sleep 600 & echo $!; wait'"), 1)
     # A process that has ended has no command line, even if nothing has reaped it.
     process = Path(f"/proc/{pid:.0f}/cmdline")
     assert any(

@@ -5,8 +5,9 @@ import sys
 import pytest
 
 import edgeyard
-from edgeyard.benchmarks.profile.attribution import Kernel, module_of, modules_of
+from edgeyard.benchmarks.profile.attribution import module_of, modules_of
 from edgeyard.manifest import Layer
+from edgeyard.runtimes.backend import Kernel
 from edgeyard.runtimes.onnx_runtime import Session
 from tests.results import tiny_bundle
 
@@ -102,7 +103,7 @@ GRAPH = layers(
         ({"b.left/Conv_5 || b.right/Conv_6": ""}, ["b"]),
         ({"{ForeignNode[a/Add_3...Cast_7]}": ""}, ["b"]),
         ({"{ForeignNode[a.conv/Conv_1...Cast_7]}": ""}, ["(no module)"]),
-        ({"Reformatting CopyNode for Input Tensor 0 to a.conv/Conv_1": ""}, ["(no module)"]),
+        ({"Reformatting CopyNode for Input Tensor 0 to a.conv/Conv_1": "Reorder"}, ["(no module)"]),
         ({"a/Add_3_abcd_acdb_b.left/Conv_5": "Reorder"}, ["(no module)"]),
         ({"a.conv/Conv_11": "Conv", "za/Add_3": "Add"}, ["(no module)"] * 2),
     ],

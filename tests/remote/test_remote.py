@@ -9,7 +9,11 @@ import shlex
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from importlib.metadata import distributions
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,11 +24,12 @@ from edgeyard.benchmarks.results import BenchReport
 from edgeyard.bundle import seal, write_probe
 from edgeyard.remote import agent, wheels
 from edgeyard.remote.boards import run_on
-from edgeyard.remote.job import Job, Word
+from edgeyard.remote.connection import Connection
+from edgeyard.remote.job import RemoteArgument, RemoteJob
 from tests import sshd, tiny
 
 QUICK = ("--runs", 2, "--latency-only")
-ORIN = wheels.Platform("3.10.12", "aarch64", "2.35", cuda="12")
+ORIN = wheels.Platform("3.10.12", "aarch64", "2.35", ["/usr/local/cuda/lib64/libcudart.so.12.6.68"])
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +59,7 @@ def servers(folder):
 @pytest.fixture
 def boards(servers, offline, monkeypatch):
     monkeypatch.setenv("PATH", f"{servers.folder / 'bin'}:{os.environ['PATH']}")
-    monkeypatch.setattr(wheels, "requirements", lambda board, extras: ["pip", "runtime"])
+    monkeypatch.setattr(wheels, "requirements", lambda *_: ["pip", "runtime"])
     return servers
 
 
@@ -63,7 +68,7 @@ def eventually(condition):
 
 
 def bench_job(bundle, *options):
-    job = Job([Word("bench"), *(Word(str(option)) for option in options)])
+    job = RemoteJob([RemoteArgument("bench"), *(RemoteArgument(str(option)) for option in options)])
     job.add_input("", bundle.path)
     return job
 
@@ -149,7 +154,7 @@ def test_files_beside_an_input_keep_their_layout(tmp_path):
     for name in ("sets/val.yaml", "frames/a.jpg", "frames/.hidden", "other/b.jpg"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    job = Job()
+    job = RemoteJob()
     job.add_input("--data=", tmp_path / "sets/val.yaml", [tmp_path / "sets/../frames"])
     (place,) = job.folders.keys() - {"code"}
     assert list(job.folders[place]) == ["frames/a.jpg", "sets/val.yaml"]
@@ -161,8 +166,32 @@ def test_a_bundle_asks_for_its_targets_extra_and_leaves_its_engines(tmp_path):
     (bundle.path / "engines").mkdir()
     (bundle.path / "engines/desktop.engine").touch()
     job = bench_job(bundle)
-    assert job.extras == {"tensorrt"}
+    assert job.targets == {"tensorrt"}
     assert not any("engines" in name for files in job.folders.values() for name in files)
+
+
+def test_the_code_that_is_sent_registers_the_targets(tmp_path):
+    for place, path in RemoteJob().folders["code"].items():
+        (tmp_path / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tmp_path / place)
+    (sent,) = distributions(path=[str(tmp_path)])
+    names = sent.entry_points.select(group="edgeyard.targets").names
+    assert names == {"oak", "onnxruntime", "openvino", "tensorrt"}
+
+
+def test_the_board_lists_the_files_that_a_target_asks_about(boards, tmp_path):
+    (tmp_path / "libcudart.so.12").touch()
+    with closing(Connection("boat1", [f"{str(tmp_path)[1:]}/*.so.*"])) as connection:
+        assert connection.receive()["board"]["files"] == [f"{tmp_path}/libcudart.so.12"]
+
+
+def test_another_packages_target_travels_with_its_bundle(boards, toy_target, tmp_path):
+    bundle = tiny.bundle(tmp_path / "b", "toy").path
+    done = toy_target.cli("bench", bundle, *QUICK, "--unit", 3, "--host", "boat2")
+    assert (done.status, "toy unit 3" in done.out) == (0, True), done.err
+    (toy_target.site / "toy_target/driver.so").touch()
+    done = toy_target.cli("bench", bundle, "--host", "boat2")
+    assert (done.status, "driver.so is compiled for this machine" in done.err) == (2, True)
 
 
 def test_a_board_keeps_engines_while_their_graph_stays_and_mends_damage(tmp_path, monkeypatch):
@@ -235,18 +264,23 @@ def test_the_wheels_suit_the_board_and_not_the_host(offline, folder, monkeypatch
     index = folder / "index"
     sshd.write_wheel(index, "top", needs=['tegra; platform_machine == "aarch64"'])
     sshd.write_wheel(index, "tegra")
-    monkeypatch.setattr("importlib.metadata.requires", lambda _: ["top", 'absent; extra == "oak"'])
-    fetched = wheels.wheels_for(ORIN, ["tensorrt"])
-    assert sorted(x.name.partition("-")[0] for x in fetched.iterdir()) == ["pip", "tegra", "top"]
+    sshd.write_wheel(index, "cuda_bindings", version="12.9")
+    ours = SimpleNamespace(requires=["top", 'absent; extra == "oak"'])
+    monkeypatch.setattr(wheels, "distributions", lambda _: [ours])
+    fetched = wheels.wheels_for(ORIN, [], ["tensorrt"])
+    names = sorted(x.name.partition("-")[0] for x in fetched.iterdir())
+    assert names == ["cuda_bindings", "pip", "tegra", "top"]
     monkeypatch.setenv("PIP_FIND_LINKS", str(folder / "nowhere"))
-    assert wheels.wheels_for(ORIN, ["tensorrt"]) == fetched
+    assert wheels.wheels_for(ORIN, [], ["tensorrt"]) == fetched
     with pytest.raises(edgeyard.EdgeyardError, match="package index"):
-        wheels.wheels_for(ORIN, ["oak"])
+        wheels.wheels_for(ORIN, [], ["oak"])
 
 
 def test_a_jetson_gets_bindings_for_its_cuda_and_no_pytorch():
-    wanted = wheels.requirements(ORIN, ["tensorrt"])
+    wanted = wheels.requirements(ORIN, [], ["tensorrt"])
     assert any(name.startswith("cuda-bindings") and "==12.*" in name for name in wanted)
     assert not any("torch" in name or "depthai" in name for name in wanted)
-    with pytest.raises(edgeyard.EdgeyardError, match="JetPack 6"):
-        wheels.wheels_for(wheels.Platform("3.8.10", "aarch64", "2.31"), [])
+    with pytest.raises(edgeyard.EdgeyardError, match="no CUDA"):
+        wheels.requirements(replace(ORIN, files=[]), [], ["tensorrt"])
+    with pytest.raises(edgeyard.EdgeyardError, match="or later on Linux"):
+        wheels.wheels_for(wheels.Platform("3.8.10", "aarch64", "2.31"), [], [])

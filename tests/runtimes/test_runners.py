@@ -13,7 +13,6 @@ import pytest
 
 import edgeyard
 from edgeyard.reports.doctor import examine
-from edgeyard.tasks.metrics import agreement
 from tests import tiny
 
 X = tiny.sample()
@@ -63,7 +62,10 @@ def runner(request, tiny_bundle):
 
 def is_right(runner, x, answer):
     assert answer["y"].dtype == np.float32
-    return agreement.error(answer["y"], tiny.answer(x)) < runner.manifest.tolerance
+    # Each output is a sum of four products of about 1, so FP16 leaves an error of a few 1e-3.
+    limit = 1e-5 if runner.manifest.precision == "fp32" else 2e-2
+    assert answer["y"].shape == tiny.SHAPE
+    return np.abs(answer["y"] - tiny.answer(x)).max() < limit
 
 
 def test_a_stream_keeps_its_order(runner):
@@ -191,7 +193,7 @@ def test_a_damaged_or_unwritable_cache_changes_no_answer(
     check()
 
 
-@pytest.mark.parametrize("option", [{"dla": 0}, {"device": "10.0.0.7"}, {"camera": True}])
+@pytest.mark.parametrize("option", [{"dla": 0}, {"device": "some-id"}, {"camera": True}])
 def test_another_targets_option_is_refused(tiny_bundle, option):
     with pytest.raises(edgeyard.InputError, match=f"'{next(iter(option))}' needs a bundle for"):
         edgeyard.load(tiny_bundle(), **option)

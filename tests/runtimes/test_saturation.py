@@ -178,7 +178,8 @@ def test_full_8_bit_weights_run_exactly_without_vnni(target, tmp_path):
 def test_both_runtimes_are_seen_to_saturate_without_vnni():
     script = """
 import json
-from edgeyard.runtimes import onnx_runtime, open_vino
+from edgeyard.runtimes import onnx_runtime
+from edgeyard.targets.openvino import backend as open_vino
 checks = onnx_runtime.kernels_saturate, open_vino.kernels_saturate, open_vino.has_bf16
 print(json.dumps([check() for check in checks]))
 """

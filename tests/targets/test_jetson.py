@@ -10,6 +10,7 @@ import pytest
 
 import edgeyard
 from edgeyard.bundle import seal
+from edgeyard.runtimes.backend import Kernel
 from edgeyard.targets.tensorrt import CALIBRATION_CACHE, DLA_GRAPH
 from tests import fake_gpu, tiny
 
@@ -177,7 +178,7 @@ def test_layers_are_timed_on_a_context_of_their_own(tiny_bundle, gpu):
     cuda = gpu().cuda
     with edgeyard.load(tiny_bundle("tensorrt")) as runner:
         held = set(cuda.memory)
-        assert runner.backend.layer_times({"x": X}, 3) == {"conv": 1.0, "relu": 1.0}
+        assert runner.backend.layer_times({"x": X}, 3) == {Kernel("conv"): 1, Kernel("relu"): 1}
         assert set(cuda.memory) == held
 
 

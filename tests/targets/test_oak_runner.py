@@ -98,7 +98,7 @@ def test_ctrl_c_ends_a_cameras_run_and_keeps_its_answers(ewasr, oak, cli, tmp_pa
         yield from [oak.scene] * 2
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("edgeyard.targets.oak.backend.Oak.frames", two_frames)
+    monkeypatch.setattr("edgeyard.targets.oak.backend.OakBackend.frames", two_frames)
     cv2.imwrite(str(horizon := tmp_path / "horizon.png"), oak.scene)
     done = cli("run", ewasr, "camera", "-o", tmp_path / "out", "--horizon", horizon)
     assert (done.status, len(list((tmp_path / "out/masks").iterdir())), oak.booted) == (0, 2, False)

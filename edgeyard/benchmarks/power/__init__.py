@@ -1,1 +1,1 @@
-"""Power meters behind one contract, and the energy that a span of work takes."""
+"""Power meters behind one interface, and the energy that a run takes."""

@@ -21,7 +21,7 @@ _READING = re.compile(rb"(\d{1,9}(?:\.\d*)?(?:[eE][-+]?\d{1,2})?) *(mW|W|)")
 _LONGEST_LINE = 4096
 
 
-class _Lines(Meter):
+class _LineMeter(Meter):
     @abstractmethod
     def _open(self) -> AbstractContextManager[int]:
         """The descriptor that the lines come from."""
@@ -47,17 +47,21 @@ class _Lines(Meter):
                     watts.append(float(found[1]) / (1000 if found[2] == b"mW" else 1))
                 else:
                     self.said = first_line(line[:200].decode(errors="replace"))
-            if watts:  # lines that come together share one span of time
+            if watts:  # lines that arrive together count as one reading
                 yield sum(watts) / len(watts)
                 stop.wait(SHORTEST_INTERVAL_S / 10)
 
 
-class Command(_Lines):
+class CommandMeter(_LineMeter):
+    """A program that prints the watts."""
+
     def __init__(self, command: str) -> None:
         try:
             self._words = shlex.split(command)
         except ValueError as error:
-            raise InputError(f"--meter-command cannot be read: {error}. Mend it.") from None
+            raise InputError(
+                f"--meter-command cannot be read: {error}. Check its quotes."
+            ) from None
         if not self._words:
             raise InputError("--meter-command is empty. Give a program that prints watts.")
         self.description = f"the command `{command}`"
@@ -80,7 +84,9 @@ class Command(_Lines):
                     os.killpg(process.pid, signal.SIGKILL)
 
 
-class SerialPort(_Lines):
+class SerialMeter(_LineMeter):
+    """A serial port, given as PORT or PORT@BAUD, that sends the watts."""
+
     def __init__(self, port: str) -> None:
         path, _, baud = port.rpartition("@")
         self._path, self._baud = (path, int(baud)) if baud.isdecimal() else (port, DEFAULT_BAUD)
@@ -93,6 +99,9 @@ class SerialPort(_Lines):
 
 
 def external_meter(command: str | None, port: str | None) -> Meter | None:
-    if command is not None and port is not None:
+    """The meter that `--meter-command` or `--meter-port` names, if either does."""
+    if command is None:
+        return None if port is None else SerialMeter(port)
+    if port is not None:
         raise InputError("Give --meter-command or --meter-port, not both.")
-    return Command(command) if command is not None else None if port is None else SerialPort(port)
+    return CommandMeter(command)

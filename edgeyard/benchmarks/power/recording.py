@@ -8,9 +8,9 @@ import numpy as np
 from edgeyard.benchmarks.power.meter import Meter, MeterError
 from edgeyard.benchmarks.results import Power
 
-# A span lasts until the sensor has spoken this often, however slow it is.
+# A measurement lasts for at least this many readings, however slow the sensor is.
 FEWEST_READINGS = 10
-# The first readings after a change still hold some of what came before it.
+# The first readings after a change of load still reflect the earlier load.
 SETTLING_READINGS = 2
 LONGEST_SILENCE_S = 10.0
 MOST_POINTS_KEPT = 1000
@@ -53,7 +53,7 @@ class Recording:
         self.problem = self.problem or problem + said
 
     def needs_more(self, since: int, count: int | None = None) -> bool:
-        """Whether a span that began when `series` had that length is still too short."""
+        """Whether too few readings have come since `series` had the length `since`."""
         latest = self.series[-1][0] if self.series else self._began
         if time.perf_counter() - latest > LONGEST_SILENCE_S:
             self._fail(f"{self._meter.description} gave no watts for {LONGEST_SILENCE_S:g} s")
@@ -61,7 +61,7 @@ class Recording:
         return not self.problem and len(self.series) - since < wanted
 
     def rest(self, count: int | None = None) -> slice:
-        """Do nothing for a span. Returns its readings."""
+        """Wait for enough readings with no load. Returns their place in `series`."""
         since = len(self.series)
         while self.needs_more(since, count):
             time.sleep(0.02)
@@ -72,6 +72,7 @@ class Recording:
         return float(np.average(watts[1:], weights=np.diff(times)))
 
     def power(self, idle: slice, loaded: slice, load_began: float, fps: float) -> Power:
+        """The result for these two ranges of `series`, with the load running at `fps`."""
         if self.problem:
             raise MeterError(self.problem)
         if (watts := self._mean_watts(loaded)) <= 0:
@@ -89,7 +90,7 @@ class Recording:
 
 
 def require_readings(meter: Meter) -> None:
-    """Find out that a meter is wrong before the timing, not after it."""
+    """Raise `MeterError` for a meter that gives no readings, before any time is spent."""
     with Recording(meter) as recording:
         recording.rest(1)
     if not recording.series:

@@ -48,7 +48,7 @@ def _sources(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[list[in
     mention = re.compile(rf"(?<![\w./])(?:{longest_first})(?![^\W_])")
 
     def mentioned(kernel: Kernel) -> list[int]:
-        if (kernel.op_type or kernel.name).startswith("Reorder"):
+        if kernel.op_type.startswith("Reorder"):
             return []
         # A runtime may name a fused span by its two ends, as FIRST...LAST.
         found = sorted(positions[name] for name in mention.findall(kernel.name.replace("...", " ")))

@@ -1,7 +1,6 @@
 """Profiling a bundle by the modules that its nodes came from."""
 
 import logging
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -10,6 +9,7 @@ from edgeyard.benchmarks.machine import environment
 from edgeyard.benchmarks.profile.attribution import module_of, modules_of
 from edgeyard.benchmarks.profile.records import NO_MODULE, Block, Profile, grouped
 from edgeyard.benchmarks.result_files import PathLike
+from edgeyard.benchmarks.timing.loop import time_call
 from edgeyard.bundle import GRAPH, Bundle
 from edgeyard.errors import InputError, PrerequisiteError, VerificationError
 from edgeyard.runtimes.backend import Backend, Kernel, Settings
@@ -17,7 +17,7 @@ from edgeyard.runtimes.probe import probe_problem
 from edgeyard.runtimes.runner import checked_settings, open_backend, target_of
 
 log = logging.getLogger("edgeyard")
-SECONDS, FEWEST_RUNS, MOST_RUNS = 2.0, 5, 100
+TIMING_MS, FEWEST_RUNS, MOST_RUNS = 2000, 5, 100
 
 
 def profile(
@@ -86,9 +86,8 @@ def _time_layers(
             f"{bundle.path} is wrong on its probe here, so it was not profiled: {problem}. "
             "Export it again on this machine to find the cause."
         )
-    feeds, start = bundle.probe()[0], time.perf_counter()
-    backend.infer(feeds)
-    fitting = int(SECONDS / (time.perf_counter() - start))
+    feeds = bundle.probe()[0]
+    fitting = int(TIMING_MS / time_call(lambda: backend.infer(feeds))[0])
     runs = runs or min(max(fitting, FEWEST_RUNS), MOST_RUNS)
     return runs, backend.layer_times(feeds, runs)
 

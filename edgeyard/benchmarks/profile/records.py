@@ -15,6 +15,8 @@ NO_MODULE = "(no module)"
 
 
 class Block(Record):
+    """The work and the time of one module."""
+
     name: str
     nodes: NonNegativeInt = 0
     macs: NonNegativeInt = 0
@@ -22,12 +24,14 @@ class Block(Record):
     # None where nothing was timed.
     ms: Amount | None = None
     slowest_ms: Amount | None = None
-    # A blob's stages, on the neural engine and off it.
+    # A compiled model's stages, on the neural engine and off it.
     stages_on_engine: NonNegativeInt | None = None
     stages_off_engine: NonNegativeInt | None = None
 
 
 class Profile(ResultFile):
+    """A bundle's profile, module by module."""
+
     format: str = "edgeyard-profile"
     environment: Environment
     bundle: str
@@ -45,7 +49,7 @@ class Profile(ResultFile):
     modules: tuple[Block, ...] = Field(min_length=1)
 
     def blocks(self, depth: int = 2, within: str = "") -> list[Block]:
-        """The modules `depth` levels below `within`, each with all that it holds."""
+        """The modules `depth` levels below `within`, each including its children."""
         if depth < 1:
             raise InputError("Give a --depth of 1 or more.")
         above = within.split(".") if within else []
@@ -57,6 +61,7 @@ class Profile(ResultFile):
 
     @property
     def method(self) -> str:
+        """One line on how it was timed, or why it was not."""
         if self.not_timed:
             return f"{self.target}, {self.precision}. No times: {self.not_timed}"
         threads = f", {self.threads} threads" if self.threads else ""
@@ -64,6 +69,7 @@ class Profile(ResultFile):
 
     @property
     def total(self) -> Block:
+        """All the modules added up."""
         return joined("Total", self.modules)
 
 
@@ -76,6 +82,7 @@ def grouped(parts: Iterable[Block], depth: int | None = None) -> list[Block]:
 
 
 def joined(name: str, parts: Sequence[Block]) -> Block:
+    """These parts added up, under that name."""
     figures = {}
     for field in Block.model_fields.keys() - {"name"}:
         if known := [x for part in parts if (x := getattr(part, field)) is not None]:

@@ -6,13 +6,13 @@ from edgeyard.benchmarks.profile.records import Block
 
 
 def label(block: Block, listed: Iterable[Block]) -> str:
-    """A module that stands beside its own children does not include them."""
+    """The block's name, marked where its children have rows of their own."""
     is_split = any(other.name.startswith(f"{block.name}.") for other in listed)
     return f"{block.name} (own nodes)" if is_split else block.name
 
 
 def columns(total: Block) -> dict[str, Callable[[Block], str]]:
-    """From each heading to its cell. What the profile lacks has no column."""
+    """Each column's heading, and the function that fills it. Absent figures have no column."""
     found: dict[str, Callable[[Block], str]] = {
         "Nodes": lambda block: str(block.nodes),
         "Parameters": lambda block: f"{block.parameters:,}",

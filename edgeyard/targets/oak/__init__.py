@@ -1,19 +1,9 @@
 """The OAK-D, and other cameras with a MyriadX."""
 
-from __future__ import annotations
+from typing import Literal
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Literal
-
-from edgeyard.errors import needs_extra
 from edgeyard.options import Options, option
-from edgeyard.runtimes.target import Target, operator_set
-
-if TYPE_CHECKING:
-    from edgeyard.bundle import Bundle
-    from edgeyard.exporters.compiling import Compiled, CompileJob
-    from edgeyard.passes.core.manager import Pass
-    from edgeyard.runtimes.backend import Backend, Settings
+from edgeyard.runtimes.target import Target, deferred, operator_set
 
 BLOB, NN_ARCHIVE, STAGE_LIST = "model.blob", "model.tar", "stages.json"
 MEMORY_BYTES, SHAVES = int(385.82 * 2**20), 16
@@ -50,34 +40,11 @@ class OakRunOptions(Options):
 class Oak(Target):
     """The bundle holds a blob, which export compiles."""
 
-    def passes(self) -> Iterable[Pass]:
-        from edgeyard.targets.oak.narrow_rows import narrow_rows
-
-        return [narrow_rows]
-
-    def compile(self, job: CompileJob) -> Compiled:
-        from edgeyard.targets.oak.compile import compile_bundle
-
-        return compile_bundle(job)
-
-    def open_backend(self, bundle: Bundle, settings: Settings) -> Backend:
-        with needs_extra("oak"):
-            from edgeyard.targets.oak.backend import OakBackend
-
-        return OakBackend(bundle, settings)
-
-    def stages(self, bundle: Bundle) -> Iterable[tuple[str, bool]]:
-        from edgeyard.targets.oak.myriad.stage_graph import StageList
-
-        if STAGE_LIST not in bundle.manifest.files:  # blobconverter returns only the blob
-            return ()
-        stages = StageList.validate_json(bundle.file(STAGE_LIST).read_bytes())
-        return [(stage.layer, stage.on_engine) for stage in stages]
-
-    def doctor_checks(self) -> Mapping[str, Callable[[], str | None]]:
-        from edgeyard.targets.oak.doctor import CHECKS
-
-        return CHECKS
+    passes = deferred("edgeyard.targets.oak.narrow_rows:passes")
+    compile = deferred("edgeyard.targets.oak.compile:compile_bundle")
+    open_backend = deferred("edgeyard.targets.oak.backend:OakBackend")
+    stages = deferred("edgeyard.targets.oak.myriad.stage_graph:stored_stages")
+    doctor_checks = deferred("edgeyard.targets.oak.doctor:checks")
 
 
 TARGET = Oak(

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
-import depthai as dai
 import numpy as np
 
 from edgeyard.bundle import Bundle, Tensors
@@ -17,11 +16,15 @@ from edgeyard.errors import (
     PrerequisiteError,
     VerificationError,
     first_line,
+    needs_extra,
 )
 from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings
 from edgeyard.runtimes.probe import probe_problem
 from edgeyard.targets.oak import BLOB, MEMORY_BYTES, SHAVES, OakRunOptions
 from edgeyard.targets.oak.camera import add_camera
+
+with needs_extra("oak"):
+    import depthai as dai
 
 ANSWER_TIMEOUT_S, RESTART_S = 20.0, 30.0
 # The camera's image processor keeps 3 of the 16 SHAVE cores.
@@ -92,7 +95,7 @@ class OakBackend(Backend):
         return pipeline, network
 
     def _serve(self) -> None:
-        """Take frames from the host. The camera's pass through it, to be fitted as verified."""
+        """Start a pipeline that the host feeds. Camera frames go via the host's preprocessing."""
         self.contexts = self._most_threads(self._with_camera)
         with self._guarded():
             pipeline, network = self._boot(self.contexts)
@@ -141,7 +144,7 @@ class OakBackend(Backend):
     def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
         message = self._message(feeds, *self._types)
         with ExitStack() as turn, self._guarded():
-            # Answers come in order, so a caller joins the line for one before the next may send.
+            # Answers come in order, so a caller queues for its answer before the next may send.
             with self._sending:
                 self._requests.send(message)
                 turn.enter_context(self._receiving)

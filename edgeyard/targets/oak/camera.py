@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-import depthai as dai
+from edgeyard.errors import PrerequisiteError, needs_extra
 
-from edgeyard.errors import PrerequisiteError
+with needs_extra("oak"):
+    import depthai as dai
 
 FPS = 30.0
 

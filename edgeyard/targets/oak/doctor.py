@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Callable
 
 from edgeyard.benchmarks import sysfs
 from edgeyard.reports.doctor import Gap, require, require_export
@@ -34,4 +35,6 @@ def _run() -> str:
     return f"on USB port {', '.join(port.name for port in ports)}"
 
 
-CHECKS = {"export for oak": _export, "run on oak": _run}
+def checks() -> dict[str, Callable[[], str | None]]:
+    """The checks for `edgeyard doctor`."""
+    return {"export for oak": _export, "run on oak": _run}

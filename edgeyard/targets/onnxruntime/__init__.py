@@ -1,24 +1,14 @@
 """onnxruntime on a CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
-from edgeyard.runtimes.target import SESSION, Int8Rules, Target
-
-if TYPE_CHECKING:
-    from edgeyard.bundle import Bundle
-    from edgeyard.runtimes.backend import Backend, Settings
+from edgeyard.runtimes.target import SESSION, Int8Rules, Target, deferred
 
 
 class OnnxRuntime(Target):
     """The default target, which the base install runs."""
 
-    def open_backend(self, bundle: Bundle, settings: Settings) -> Backend:
-        from edgeyard.targets.onnxruntime.backend import open_backend
-
-        return open_backend(bundle, settings)
+    open_backend = deferred("edgeyard.targets.onnxruntime.backend:open_backend")
 
     def doctor_checks(self) -> Mapping[str, Callable[[], str | None]]:
         from edgeyard.reports.doctor import require, require_export

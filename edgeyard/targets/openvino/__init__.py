@@ -1,29 +1,15 @@
 """OpenVINO on a CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
-from edgeyard.runtimes.target import Int8Rules, Target, operator_set
-
-if TYPE_CHECKING:
-    from edgeyard.bundle import Bundle
-    from edgeyard.runtimes.backend import Backend, Settings
+from edgeyard.runtimes.target import Int8Rules, Target, deferred, operator_set
 
 
 class OpenVino(Target):
     """OpenVINO's CPU plugin, which compiles the graph as it loads."""
 
-    def why_unavailable(self, precision: str) -> str | None:
-        from edgeyard.targets.openvino.backend import has_bf16
-
-        return "this CPU has no bf16" if precision == "bf16" and not has_bf16() else None
-
-    def open_backend(self, bundle: Bundle, settings: Settings) -> Backend:
-        from edgeyard.targets.openvino.backend import OpenVinoBackend, ProfiledBackend
-
-        return (ProfiledBackend if settings.profile else OpenVinoBackend)(bundle, settings)
+    why_unavailable = deferred("edgeyard.targets.openvino.backend:why_unavailable")
+    open_backend = deferred("edgeyard.targets.openvino.backend:open_backend")
 
     def doctor_checks(self) -> Mapping[str, Callable[[], str | None]]:
         from edgeyard.reports.doctor import require, require_export

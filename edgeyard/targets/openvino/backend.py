@@ -62,6 +62,11 @@ def has_bf16() -> bool:
     return "BF16" in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
+def why_unavailable(precision: str) -> str | None:
+    """Why this CPU cannot verify that precision, if it cannot."""
+    return "this CPU has no bf16" if precision == "bf16" and not has_bf16() else None
+
+
 def _keeping_fp32(core: Any, graph: Path, manifest: Manifest) -> Any:
     """The mark that keeps a node out of bf16 can be set only in OpenVINO's own file format."""
     kept = {*manifest.fp32_nodes}
@@ -186,3 +191,8 @@ class ProfiledBackend(OpenVinoBackend):
             for layer, median in zip(layers, medians, strict=True)
             if median
         }
+
+
+def open_backend(bundle: Bundle, settings: Settings) -> Backend:
+    """Compile the bundle's graph for this CPU."""
+    return (ProfiledBackend if settings.profile else OpenVinoBackend)(bundle, settings)

@@ -1,26 +1,19 @@
 """TensorRT, on a Jetson or a desktop GPU."""
 
-from __future__ import annotations
-
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from pydantic import field_validator
 
-from edgeyard.errors import InputError, format_list
+from edgeyard.errors import InputError
 from edgeyard.options import Options, option
-from edgeyard.runtimes.target import Int8Rules, Target, operator_set
+from edgeyard.runtimes.target import Int8Rules, Target, deferred, operator_set
 
 if TYPE_CHECKING:
-    from edgeyard.benchmarks.power.meter import Meter
-    from edgeyard.benchmarks.results import Device
-    from edgeyard.bundle import Bundle
-    from edgeyard.exporters.compiling import Compiled, CompileJob, VariantJob
-    from edgeyard.manifest import Accuracy, Manifest
-    from edgeyard.runtimes.backend import Backend, Settings
+    from edgeyard.manifest import Manifest
 
 CALIBRATION_CACHE, DLA_GRAPH = "calibration.cache", "dla.onnx"
 CUDA_RUNTIMES = "usr/local/cuda/lib64/libcudart.so.*"
@@ -57,15 +50,18 @@ class TensorRtRunOptions(Options):
     dla: int | None = option("tensorrt: run on this DLA core, with GPU fallback.", "N")
 
 
-def fallback_note(core: int, layers: tuple[str, ...]) -> str:
-    """A sentence on the layers of a DLA engine that run on the GPU."""
-    if not layers:
-        return f"Every layer runs on DLA {core}."
-    return f"These layers fell back from DLA {core} to the GPU: {format_list(layers, len(layers))}"
-
-
 class TensorRt(Target):
     """The bundle holds the graph, and each GPU builds its own engine from it."""
+
+    add_variants = deferred("edgeyard.targets.tensorrt.dla:add_dla_graph")
+    compile = deferred("edgeyard.targets.tensorrt.compile:compile_bundle")
+    open_backend = deferred("edgeyard.targets.tensorrt.backend:TensorRtBackend")
+    build = deferred("edgeyard.targets.tensorrt.backend:build_ahead")
+    device_notes = deferred("edgeyard.targets.tensorrt.backend:device_notes")
+    meters = deferred("edgeyard.targets.tensorrt.meters:meters")
+    board_facts = deferred("edgeyard.targets.tensorrt.jetson:board_facts")
+    board_requirements = deferred("edgeyard.targets.tensorrt.jetson:requirements")
+    doctor_checks = deferred("edgeyard.targets.tensorrt.doctor:checks")
 
     def configured(self, /, **given: Any) -> Target:
         target = super().configured(**given)
@@ -76,57 +72,11 @@ class TensorRt(Target):
     def is_cacheable(self) -> bool:
         return not (sys.modules.get("tensorrt") or find_spec("tensorrt"))
 
-    def add_variants(self, job: VariantJob) -> Compiled:
-        from edgeyard.targets.tensorrt.dla import add_dla_graph
-
-        return add_dla_graph(job)
-
-    def compile(self, job: CompileJob) -> Compiled:
-        from edgeyard.targets.tensorrt.compile import compile_bundle
-
-        return compile_bundle(job)
-
-    def summary_rows(
-        self, manifest: Manifest, describe: Callable[[Accuracy], str]
-    ) -> Iterator[tuple[str, str]]:
+    def summary_rows(self, manifest: "Manifest", describe: Callable) -> Iterator[tuple[str, str]]:
         if (dla := manifest.dla) and dla.accuracy and dla.outcome == "holds":
             yield "On a DLA", f"expect {describe(dla.accuracy)} (emulated)"
         elif dla:
             yield "On a DLA", f"not offered: with every tensor in INT8, {dla.outcome} (emulated)"
-
-    def open_backend(self, bundle: Bundle, settings: Settings) -> Backend:
-        from edgeyard.targets.tensorrt.backend import TensorRtBackend
-
-        return TensorRtBackend(bundle, settings)
-
-    def build(self, bundle: Bundle, settings: Settings) -> str:
-        from edgeyard.targets.tensorrt.backend import build_ahead
-
-        return build_ahead(bundle, settings)
-
-    def device_notes(self, device: Device) -> Iterator[str]:
-        if device.dla_core is not None:
-            yield fallback_note(device.dla_core, device.fell_back)
-
-    def meters(self) -> Iterable[type[Meter]]:
-        from edgeyard.targets.tensorrt.meters import JetsonRails, Nvml
-
-        return JetsonRails, Nvml
-
-    def board_facts(self) -> Mapping[str, Any]:
-        from edgeyard.targets.tensorrt.jetson import board_facts
-
-        return board_facts()
-
-    def board_requirements(self, files: Iterable[str]) -> Iterable[str]:
-        from edgeyard.targets.tensorrt.jetson import cuda_bindings_for
-
-        return [cuda_bindings_for(files)]
-
-    def doctor_checks(self) -> Mapping[str, Callable[[], str | None]]:
-        from edgeyard.targets.tensorrt.doctor import checks
-
-        return checks()
 
 
 TARGET = TensorRt(

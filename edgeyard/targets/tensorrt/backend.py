@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from edgeyard import storage
+from edgeyard.benchmarks.results import Device
 from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import InputError, PrerequisiteError, VerificationError, first_line
 from edgeyard.runtimes.backend import Backend, DeviceFacts, Kernel, Settings
@@ -24,7 +25,6 @@ from edgeyard.targets.tensorrt import (
     TensorRtRunOptions,
     cuda,
     engine_store,
-    fallback_note,
 )
 from edgeyard.targets.tensorrt.engine_builder import (
     Dla,
@@ -35,7 +35,7 @@ from edgeyard.targets.tensorrt.engine_builder import (
 from edgeyard.targets.tensorrt.execution_context import ExecutionContext, failure
 
 log = logging.getLogger("edgeyard")
-# In an engine for the DLA: its own subgraphs, and what only hands tensors to and from them.
+# In an engine for the DLA: its own subgraphs, and the layers that only pass tensors to them.
 _NOT_FALLBACK = ("DLA", "Reformat", "NoOp", "Constant")
 
 
@@ -67,7 +67,7 @@ class TensorRtBackend(Backend):
         self.contexts = 2 if self._dla is None else 1
         self._engine: Any = None
         self._owned = ExitStack()
-        # A lone None means that no engine is loaded.
+        # The contexts that no call is using. A lone None means that no engine is loaded.
         self._idle: queue.LifoQueue[ExecutionContext | None] = queue.LifoQueue()
         self._idle.put(None)
         try:
@@ -110,7 +110,7 @@ class TensorRtBackend(Backend):
             self.close()
         if not may_build:
             raise PrerequisiteError(
-                f"{bundle.path} has no sound engine for {self.description}. Run: edgeyard build "
+                f"{bundle.path} has no valid engine for {self.description}. Run: edgeyard build "
                 f"{bundle.path}{f' --dla {self._dla}' if on_dla else ''}"
             )
         log.info("Building an engine, which can take minutes")
@@ -203,7 +203,7 @@ class TensorRtBackend(Backend):
         layers = json.loads(listing)["Layers"]
         fell_back = tuple(x["Name"] for x in layers if x["LayerType"] not in _NOT_FALLBACK)
         stored = {"dla_core": self._dla, "fell_back": fell_back}
-        return DeviceFacts(self._gpu.name, self._memory_mb, unit="DLA", stored=stored)
+        return DeviceFacts(self._gpu.name, self._memory_mb, stored=stored)
 
     def close(self) -> None:
         for _ in range(self.contexts):  # waits for the calls in progress
@@ -217,6 +217,14 @@ class TensorRtBackend(Backend):
             self._idle.put(None)
 
 
+def device_notes(device: Device) -> Iterator[str]:
+    """For a DLA engine, which of its layers run on the GPU."""
+    if layers := ", ".join(device.fell_back):
+        yield f"These layers fell back from DLA {device.dla_core} to the GPU: {layers}"
+    elif device.dla_core is not None:
+        yield f"Every layer runs on DLA {device.dla_core}."
+
+
 def build_ahead(bundle: Bundle, settings: Settings) -> str:
     """Make sure that this GPU has its engine, and say where that is."""
     with closing(TensorRtBackend(bundle, settings)) as backend:
@@ -226,5 +234,4 @@ def build_ahead(bundle: Bundle, settings: Settings) -> str:
                 "be written. Set EDGEYARD_CACHE to a folder that can."
             )
         ready = f"{backend.engine_path} is ready for {backend.description}"
-        dla = backend.device_facts().stored
-        return f"{ready}\n{fallback_note(dla['dla_core'], dla['fell_back'])}" if dla else ready
+        return "\n".join([ready, *device_notes(Device(**backend.device_facts().record()))])

@@ -23,11 +23,12 @@ class Buffer:
 
 
 class Gpu(ABC):
-    """Use it only inside `current()`. What it makes is freed with the `owner` that is given."""
+    """The CUDA calls that a runner needs. Closing an `owner` frees what was made for it."""
 
     name: str
 
     def current(self) -> AbstractContextManager:
+        """Make its CUDA context current. Every other call must be inside this."""
         return nullcontext()
 
     def capture(self, owner: ExitStack, stream: Any, work: Callable[[], bool]) -> Callable | None:
@@ -35,35 +36,44 @@ class Gpu(ABC):
         return None
 
     @abstractmethod
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int:
+        """The free device memory."""
 
     @abstractmethod
     def stream(self, owner: ExitStack) -> tuple[Any, int]:
         """A stream, and its handle for TensorRT."""
 
     @abstractmethod
-    def allocate(self, owner: ExitStack, shape: tuple[int, ...], dtype: np.dtype) -> Buffer: ...
+    def allocate(self, owner: ExitStack, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
+        """Memory for one tensor."""
 
     @abstractmethod
-    def upload(self, buffer: Buffer, stream: Any) -> None: ...
+    def upload(self, buffer: Buffer, stream: Any) -> None:
+        """Queue a copy to the device."""
 
     @abstractmethod
-    def download(self, buffer: Buffer, stream: Any) -> None: ...
+    def download(self, buffer: Buffer, stream: Any) -> None:
+        """Queue a copy to the host."""
 
     @abstractmethod
-    def wait(self, stream: Any) -> None: ...
+    def wait(self, stream: Any) -> None:
+        """Synchronise with the stream."""
 
     @abstractmethod
-    def event(self, owner: ExitStack) -> Any: ...
+    def event(self, owner: ExitStack) -> Any:
+        """A CUDA event."""
 
     @abstractmethod
-    def record(self, event: Any, stream: Any) -> None: ...
+    def record(self, event: Any, stream: Any) -> None:
+        """Record the event on the stream."""
 
     @abstractmethod
-    def elapsed_ms(self, start: Any, end: Any) -> float: ...
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        """The time between two recorded events."""
 
 
 def open_gpu() -> Gpu:
+    """The first GPU, through whichever package is installed."""
     with needs_extra("tensorrt"):
         try:
             return _Bindings(importlib.import_module("cuda.bindings.runtime"))

@@ -46,7 +46,7 @@ def _run() -> str:
         except OSError:
             raise Gap("there is no NVIDIA driver", "install the GPU's driver") from None
         runtimes = [path.name for path in sysfs.find(CUDA_RUNTIMES)] or ["libcudart.so.12"]
-        step = f"pip install '{jetson.cuda_bindings_for(runtimes)}'"
+        step = f"pip install '{jetson.requirements(runtimes)[0]}'"
         raise Gap(str(error).partition(". ")[0], step) from None
 
 

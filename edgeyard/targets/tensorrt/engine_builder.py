@@ -34,13 +34,15 @@ def logger_for(trt: ModuleType) -> Any:
 
 @dataclass(frozen=True)
 class Dla:
+    """The DLA core to build for."""
+
     core: int
     # INT8 scales by tensor name, for the releases whose DLA takes no Q/DQ nodes.
     calibration: bytes | None = None
 
 
 def has_precision_flags(trt: ModuleType) -> bool:
-    """8.6 and 10 do. Their DLA builds need them, and so a network that is not strongly typed."""
+    """Whether it has the FP16 and INT8 flags, as 8.6 and 10 do. Their DLA builds need those."""
     return hasattr(trt.BuilderFlag, "FP16")
 
 
@@ -53,6 +55,7 @@ def build_engine(
     dla: Dla | None = None,
     timing_cache: Path | None = None,
 ) -> bytes:
+    """Parse and build an ONNX graph. `configure` may change the builder's config last."""
     logger = logger_for(trt)
     logger.errors, logger.kernels = [], []
     builder = trt.Builder(logger)
@@ -67,8 +70,7 @@ def build_engine(
         problems = [first_line(str(parser.get_error(index))) for index in range(parser.num_errors)]
         raise CompileError(
             f"TensorRT {trt.__version__} cannot parse the graph: {format_list(problems)}. "
-            "Replace that "
-            "operator, or export for this board's --jetpack."
+            "Replace that operator, or export for this board's --jetpack."
         )
     config = builder.create_builder_config()
     if precision == "fp32":

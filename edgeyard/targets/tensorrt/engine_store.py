@@ -26,7 +26,7 @@ def stored(bundle: Bundle, key: str) -> Iterator[tuple[Path, bytes]]:
 
 
 def keep(bundle: Bundle, key: str, engine: bytes) -> Path:
-    """In the bundle, or in the cache if the bundle cannot be written."""
+    """Save an engine in the bundle, or in the cache if the bundle cannot be written."""
     name = _name(key, engine)
     try:
         return _write(bundle.path / ENGINES / name, key, engine)
@@ -35,12 +35,12 @@ def keep(bundle: Bundle, key: str, engine: bytes) -> Path:
 
 
 def is_lasting(bundle: Bundle, path: Path) -> bool:
-    """False for an engine that neither the bundle nor the cache could take."""
+    """False for an engine in a temporary folder, as when the bundle and cache are read-only."""
     return path.parent in (bundle.path / ENGINES, storage.cache_path(ENGINES))
 
 
 def timing_cache(runtime: str) -> Path:
-    """One for all bundles, since networks share kernels."""
+    """The timing cache's path. All bundles share one, since networks share kernels."""
     return storage.cache_entry(ENGINES, f"{storage.short_hash(runtime)}.timings")
 
 

@@ -1,4 +1,4 @@
-"""One way through a TensorRT engine: a context with its own stream, buffers and CUDA graph."""
+"""One execution context, with its own stream, buffers and CUDA graph."""
 
 import itertools
 from collections.abc import Callable
@@ -18,6 +18,7 @@ _STAGES = ("input copy", "compute", "output copy")
 
 
 def failure(trt: ModuleType, action: str) -> DeviceError:
+    """An error that quotes TensorRT's last messages."""
     said = format_list(map(first_line, logger_for(trt).errors[-2:]))
     return DeviceError(f"TensorRT could not {action} ({said}). Check the GPU's free memory.")
 
@@ -74,6 +75,7 @@ class ExecutionContext:
         gpu.wait(stream)
 
     def timed_run(self, feeds: Tensors) -> dict[str, float]:
+        """Run once, and return each stage's milliseconds by CUDA events."""
         events = iter(self._events)
         self.run(feeds, lambda: self._gpu.record(next(events), self._stream))
         spans = itertools.starmap(self._gpu.elapsed_ms, itertools.pairwise(self._events))

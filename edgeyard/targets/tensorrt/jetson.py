@@ -34,11 +34,11 @@ def _power_mode() -> str | None:
     return named[1] if named else f"mode {mode}"
 
 
-def cuda_bindings_for(runtimes: Iterable[str]) -> str:
-    """The pip requirement that suits the newest of these libcudart.so.* files."""
+def requirements(runtimes: Iterable[str]) -> list[str]:
+    """The cuda-bindings that suits the newest of these libcudart.so.* files."""
     if not (majors := re.findall(r"libcudart\.so\.(\d+)", " ".join(runtimes))):
         raise PrerequisiteError(
             "The board has no CUDA in /usr/local/cuda. On a Jetson, run: sudo apt install "
             "nvidia-jetpack"
         )
-    return f"cuda-bindings=={max(map(int, majors))}.*"
+    return [f"cuda-bindings=={max(map(int, majors))}.*"]

@@ -71,3 +71,8 @@ class Nvml(EnergyCounter):
             return sum(map(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._gpus)) / 1000
         except pynvml.NVMLError as error:
             raise MeterError(f"NVML counts no energy here ({error})") from error
+
+
+def meters() -> list[type[Meter]]:
+    """Both, in the order to try them."""
+    return [JetsonRails, Nvml]

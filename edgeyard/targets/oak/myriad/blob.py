@@ -12,6 +12,8 @@ _MAGIC, _VERSION_START = 9709, 60
 
 @dataclass(frozen=True)
 class Header:
+    """The sizes that the compiler records in a blob."""
+
     blob_bytes: int
     stages: int
     input_bytes: int
@@ -26,6 +28,7 @@ class Header:
 
 
 def read_header(blob: Path) -> Header:
+    """Read it, or raise `CompileError` for a blob that is cut short."""
     size = blob.stat().st_size if blob.exists() else 0
     if size >= _HEADER_START + _HEADER.size:
         with blob.open("rb") as file:

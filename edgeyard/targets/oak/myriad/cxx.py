@@ -16,16 +16,19 @@ _allocations: list[object] = []
 
 
 class Library:
+    """A shared library whose functions are called by their mangled names."""
+
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
 
     def call(self, symbol: str, *arguments: int) -> int:
+        """Call a function whose arguments and result are each one machine word."""
         function = self._library[symbol]
         function.restype = ctypes.c_size_t
         return function(*map(ctypes.c_void_p, arguments))
 
     def make(self, symbol: str, *arguments: int) -> int:
-        """Call a constructor, or a function that returns an object. Both take its place first."""
+        """Call a constructor, or a function that returns an object. Both take its address first."""
         place = allocate()
         self.call(symbol, place, *arguments)
         return place
@@ -36,16 +39,19 @@ def _standard() -> Library:
 
 
 def allocate(contents: bytes = b"", size: int = 256) -> int:
+    """The address of new memory that starts with `contents`."""
     buffer = ctypes.create_string_buffer(contents, max(size, len(contents) + 1))
     _allocations.append(buffer)
     return ctypes.addressof(buffer)
 
 
 def word(address: int) -> ctypes.c_size_t:
+    """The machine word at that address."""
     return ctypes.c_size_t.from_address(address)
 
 
 def string(text: str | os.PathLike[str], place: int | None = None) -> int:
+    """A std::string, constructed at `place` or in new memory."""
     place = place or allocate()
     _standard().call("_ZNSsC1EPKcRKSaIcE", place, allocate(os.fsencode(text)), allocate())
     return place

@@ -30,6 +30,8 @@ _PRECISIONS = {
 
 
 class Network:
+    """An ONNX graph that the Inference Engine has read."""
+
     def __init__(self, libraries: Path, graph: Path, types: Mapping[str, str]) -> None:
         """`types` gives the NumPy type in which each input and output crosses to the device."""
         cxx.Library(str(libusb_package.get_library_path()))  # the MYRIAD plugin links to it
@@ -49,14 +51,17 @@ class Network:
         self._loaded = 0
 
     def load(self, device: str, config: Mapping[str, str]) -> None:
+        """Compile it for that device."""
         arguments = (self._core, self._network, cxx.string(device), cxx.string_map(config))
         self._loaded = self._engine.make(_LOAD_NETWORK, *arguments)
 
     def export(self, blob: Path) -> None:
+        """Write the compiled blob."""
         symbol = "_ZN15InferenceEngine17ExecutableNetwork6ExportERKSs"
         self._engine.call(symbol, self._loaded, cxx.string(blob))
 
     def save_stage_graph(self, xml: Path) -> None:
+        """Write the compiler's graph of stages."""
         symbol = "_ZN15InferenceEngine17ExecutableNetwork16GetExecGraphInfoEv"
         graph = self._engine.make(symbol, self._loaded)
         files = cxx.string(xml), cxx.string(xml.with_suffix(".bin"))

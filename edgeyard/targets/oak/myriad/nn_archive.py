@@ -14,6 +14,8 @@ _RESIZE_MODES = {"stretch": "STRETCH", "letterbox": "LETTERBOX", "crop": "CROP"}
 
 
 def write_archive(path: Path, blob: Path, manifest: Manifest, types: Mapping[str, str]) -> None:
+    """Write an uncompressed NNArchive of the blob. `types` are its tensors' on the device."""
+
     def tensor(spec: TensorSpec) -> dict[str, Any]:
         shape = list(spec.shape) or [1]
         layout = _LAYOUTS.get(len(shape))

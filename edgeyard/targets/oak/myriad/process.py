@@ -35,6 +35,7 @@ class CompilerProcess:
         )
 
     def wait(self) -> None:
+        """Wait for it, and raise `CompileError` if it fails or runs out of time."""
         try:
             said, _ = self._process.communicate(timeout=self._timeout)
         except subprocess.TimeoutExpired:

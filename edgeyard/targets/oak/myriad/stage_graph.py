@@ -5,7 +5,9 @@ from xml.etree import ElementTree
 
 from pydantic import TypeAdapter
 
+from edgeyard.bundle import Bundle
 from edgeyard.manifest import Record
+from edgeyard.targets.oak import STAGE_LIST
 
 
 class Stage(Record):
@@ -33,3 +35,9 @@ def read_stages(graph: Path) -> list[Stage]:
             on_engine=kind.startswith("MyriadXHwOp"),
         )
     return [stages[order] for order in sorted(stages) if order >= 0]
+
+
+def stored_stages(bundle: Bundle) -> list[tuple[str, bool]]:
+    """Each stage's tensor, and whether it is on the neural engine. blobconverter lists none."""
+    listing = bundle.file(STAGE_LIST).read_bytes() if STAGE_LIST in bundle.manifest.files else "[]"
+    return [(stage.layer, stage.on_engine) for stage in StageList.validate_json(listing)]

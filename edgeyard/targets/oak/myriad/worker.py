@@ -15,6 +15,7 @@ import numpy as np
 def compile_offline(
     libraries: str, graph: str, types: dict[str, str], shaves: int, blob: str, stage_graph: str
 ) -> None:
+    """Compile with the cached OpenVINO libraries."""
     from edgeyard.targets.oak.myriad.inference_engine import Network
 
     network = Network(Path(libraries), Path(graph), types)
@@ -48,6 +49,7 @@ def run_on_cpu(libraries: str, graph: str, tensors: str) -> None:
 def compile_online(
     url: str | None, graph: str, types: dict[str, str], shaves: int, blob: str
 ) -> None:
+    """Upload the graph to a blobconverter service."""
     import blobconverter
 
     def not_stored(*arguments: object) -> None:

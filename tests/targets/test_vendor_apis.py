@@ -29,10 +29,10 @@ BEFORE_STRONG_TYPING = {
 @pytest.mark.parametrize(
     ("module", "files", "pattern", "absent"),
     [
-        (depthai, "runtimes/oak*.py", r"\bdai\.([\w.]+)", set()),
-        (tensorrt_rtx_bindings, "runtimes/[te]*.py", r"\b_?trt\.([\w.]+)", BEFORE_STRONG_TYPING),
-        (runtime, "runtimes/cuda.py", r"(?:_runtime\.|')(cuda[A-Z][\w.]+)", set()),
-        (pynvml, "benchmarks/power/*.py", r"\bpynvml\.([\w.]+)", set()),
+        (depthai, "oak/*.py", r"\bdai\.([\w.]+)", set()),
+        (tensorrt_rtx_bindings, "tensorrt/*.py", r"\b_?trt\.([\w.]+)", BEFORE_STRONG_TYPING),
+        (runtime, "tensorrt/cuda.py", r"(?:_runtime\.|')(cuda[A-Z][\w.]+)", set()),
+        (pynvml, "tensorrt/meters.py", r"\bpynvml\.([\w.]+)", set()),
     ],
     ids=["depthai", "tensorrt", "cuda", "nvml"],
 )
@@ -42,7 +42,7 @@ def test_the_real_module_has_each_name(module, files, pattern, absent):
             functools.reduce(lambda x, y: getattr(x, y, None), name.split("."), module) is not None
         )
 
-    paths = Path(edgeyard.__file__).parents[1].glob(files)
+    paths = (Path(edgeyard.__file__).parent / "targets").glob(files)
     code = "\n".join(ast.unparse(ast.parse(path.read_text())) for path in paths)
     names = set(re.findall(pattern, code))
     assert len(names) >= 5
