@@ -23,9 +23,11 @@ STEADY = 1.05
 class RoundTimer(Protocol):
     """What a round needs of a `TimingProcess`."""
 
-    def load(self) -> None: ...
+    def load(self) -> None:
+        """Load the bundle."""
 
-    def take_turn(self, timings: Timings) -> None: ...
+    def take_turn(self, timings: Timings) -> None:
+        """Add one turn's frames."""
 
 
 Start = Callable[[], AbstractContextManager[RoundTimer]]
