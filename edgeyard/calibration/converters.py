@@ -15,13 +15,11 @@ from edgeyard.calibration.rescaling import rescale
 from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, rounding_errors
 from edgeyard.passes.core import cost
 from edgeyard.passes.core.manager import PassManager
-from edgeyard.passes.core.nodes import op_type, operand, private_producer
+from edgeyard.passes.core.nodes import op_type
 from edgeyard.runtimes.emulator import BFLOAT, FLOAT, HALF
 from edgeyard.runtimes.operators import WEIGHTED
 from edgeyard.runtimes.target import Target
 from edgeyard.tasks.metrics.agreement import Rules
-
-_BEFORE_RELU = ("Add", *WEIGHTED)
 
 
 @dataclass(frozen=True)
@@ -176,20 +174,6 @@ class Int8Converter(PrecisionConverter):
 
     def sensitivities(self) -> list[LayerSensitivity]:
         return self.quantiser.sensitivities
-
-    def without_nodes(self, kept: Collection[str]) -> tuple[ir.Model, dict[str, float]]:
-        """The graph with no Q/DQ nodes, and a scale for each tensor, as a DLA takes them."""
-        model = self.quantiser.convert(kept, nodes=False)
-        scales = {name: (peak or 1) / 127 for name, peak in self.peaks.values.items()}
-        scales |= {name: grid.scale for name, grid in self.quantiser.params.items()}
-        for node in model.graph:  # what a ReLU cuts off needs no room
-            names = [value.name or "" for value in (*node.inputs, *node.outputs) if value]
-            if op_type(node) == "Relu" and private_producer(operand(node, 0), *_BEFORE_RELU):
-                scales[names[0]] = scales[names[1]]
-        for layer in self.quantiser.layers:  # TensorRT leaves a layer with no range in float
-            if layer.name in kept:
-                scales.pop(layer.input.name or "", None)
-        return model, scales
 
 
 def _overflowing(graph: ir.Graph, peaks: Peaks) -> set[str]:

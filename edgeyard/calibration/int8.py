@@ -117,27 +117,24 @@ class Quantiser:
         inside = sum(cost.macs(layer.node) for layer in self.layers if layer.name not in kept)
         return inside / cost.measure(self.model.graph).macs
 
-    def convert(self, kept: Collection[str] = (), nodes: bool = True) -> ir.Model:
-        """With the `kept` layers left in float. Without `nodes`, only the weights are rounded."""
+    def convert(self, kept: Collection[str] = ()) -> ir.Model:
+        """Return a copy with Q/DQ nodes for every layer except those named in `kept`."""
         model = self.model.clone()
         layers = [layer for layer in find_layers(model.graph) if layer.name not in kept]
-        for value, readers in quantised_reads(layers, self._rules).items() if nodes else ():
+        for value, readers in quantised_reads(layers, self._rules).items():
             _quantise(model.graph, value, readers, self.params[value.name or ""])
         for layer in layers:
-            self._round(layer, nodes)
+            self._quantise_weights(layer)
         for layer in find_layers(model.graph) if self._rules.quantised_results else ():
             if between_quantisers(layer.node):
                 _keep_in_float(layer.node)
         RemoveUnusedNodesPass()(model)
         return model
 
-    def _round(self, layer: WeightedLayer, as_node: bool) -> None:
+    def _quantise_weights(self, layer: WeightedLayer) -> None:
         rounded, node = self.weights[layer.name], layer.node
         if layer.takes_bias:
             layer.set_constant(2, layer.bias() + rounded.shift)
-        if not as_node:
-            layer.set_constant(1, layer.as_weight(rounded.whole * rounded.scales))
-            return
         scales = rounded.scales.ravel()
         parts = (layer.as_weight(rounded.whole), scales, np.zeros(len(scales), np.int8))
         inputs = [new_constant(node, f"int8_{index}", part) for index, part in enumerate(parts)]
