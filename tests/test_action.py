@@ -94,7 +94,7 @@ def test_each_bundle_of_a_project_file_is_checked_against_its_own_baseline(proje
     file.write_text("model: net.onnx\nbundles: {one: {}, two: {}, camera: {target: oak}}")
     project.git("add", "net.onnx", file)
     given = {"export": "", "config": file.name, "baseline": project.commit(10), "attempts": "1"}
-    given |= {"bundles": "one two", "options": "--rounds 5 --min-fps 1e9"}
+    given |= {"bundles": "one two", "options": "--rounds 6 --min-fps 1e9"}
 
     status, verdict, summary = project.run(**given)
 

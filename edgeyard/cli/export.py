@@ -33,7 +33,7 @@ def export(
     """Fold, verify and compile a model into a bundle.
 
     \b
-    edgeyard export timm/resnet18 --target NAME -o resnet
+    edgeyard export timm/resnet18 --precision int8 --data frames -o resnet
     edgeyard export net.py:build --weights best.ckpt --input x:1x3x224x224 -o net
     edgeyard export --config edgeyard.yaml -o bundles
     """

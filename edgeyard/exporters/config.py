@@ -3,8 +3,6 @@
 This module imports little, since `edgeyard --help` needs it.
 """
 
-import json
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +13,8 @@ from pydantic.fields import FieldInfo
 from edgeyard.data.options import DataOptions
 from edgeyard.errors import InputError, format_list
 from edgeyard.manifest import FrameSpec, TaskSpec, TensorSpec
-from edgeyard.options import Names, Options, Size, numbers, option, parse_shape
+from edgeyard.models.options import ModelOptions, as_texts, path_as_text, unique
+from edgeyard.options import Names, Options, numbers, option, parse_shape
 from edgeyard.runtimes import registry
 from edgeyard.runtimes.target import Target
 
@@ -27,26 +26,9 @@ DEFAULT_TARGET = "onnxruntime"
 NOT_FOR_EXPORT = ("split",)
 
 
-def parse_setting(text: str) -> Any:
-    """The value of a model's option: JSON where the text is that, and otherwise the text."""
-    try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text
-
-
-def _settings(given: Any) -> Any:
-    if isinstance(given, Mapping):
-        return given
-    pairs = [text.partition("=") for text in _texts(given, "OPTION=VALUE")]
-    if not all(name and equals for name, equals, _ in pairs):
-        raise ValueError("write OPTION=VALUE")
-    return _unique(((name, parse_setting(text)) for name, _, text in pairs), "--set")
-
-
 def _inputs(given: Any) -> Any:
     if not isinstance(given, Mapping):
-        given = _unique(map(_named_shape, _texts(given, "NAME:SHAPE")), "--input")
+        given = unique(map(_named_shape, as_texts(given, "NAME:SHAPE")), "--input")
     specs = []
     for name, shape in given.items():
         if isinstance(shape, str):
@@ -69,52 +51,6 @@ def _named_shape(text: str) -> tuple[str, str]:
     return name, ":".join(parts[cut:])
 
 
-def _texts(given: Any, form: str) -> list[str]:
-    texts = list(given) if isinstance(given, list | tuple) else [given]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError(f"give a mapping, or a list of {form}")
-    return texts
-
-
-def _unique(pairs: Iterable[tuple[str, Any]], flag: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if found.setdefault(name, value) != value:
-            raise InputError(f"{flag} gives '{name}' twice. Give it once.")
-    return found
-
-
-def is_file_of_names(text: str, folder: Path = Path()) -> bool:
-    """Whether the text of `--classes` is a path, and not the names themselves."""
-    return "," not in text and bool(Path(text).suffix or (folder / text).is_file())
-
-
-def _class_names(given: Any) -> Any:
-    if isinstance(given, os.PathLike) or (isinstance(given, str) and is_file_of_names(given)):
-        try:
-            names = Path(given).read_text(encoding="utf-8-sig").strip().splitlines()
-        except UnicodeDecodeError:
-            raise InputError(f"{given} is not UTF-8 text. Save it as that.") from None
-        except OSError as error:
-            raise InputError(
-                f"{given} cannot be read: {error.strerror}. Check --classes."
-            ) from None
-    elif isinstance(given, str):
-        names = given.split(",")
-    elif isinstance(given, Mapping | set):
-        raise ValueError("give the names as a list, in the order of the model's classes")
-    else:
-        return given
-    if not names or not all(name.strip() for name in names):
-        raise InputError(f"A class in '{given}' has no name. Name each one.")
-    return [name.strip() for name in names]
-
-
-def _text(given: Any) -> Any:
-    return os.fspath(given) if isinstance(given, os.PathLike) else given
-
-
-_ClassNames = Annotated[tuple[str, ...], BeforeValidator(_class_names)]
 _Colours = Annotated[tuple[float, float, float], numbers(3)]
 
 
@@ -137,20 +73,14 @@ class ProjectOptions(Options):
     )
 
 
-class SourceOptions(Options):
+class SourceOptions(ModelOptions):
     """The source model: its network, its weights, and how it takes its inputs."""
 
-    model: Annotated[Any, BeforeValidator(_text)] = None
+    model: Annotated[Any, BeforeValidator(path_as_text)] = None
     example_inputs: Any = None
-    weights: Annotated[str, BeforeValidator(_text)] | None = option(
-        "A checkpoint; 'published' for the authors'; 'own' if the callable loads them.", "FILE|URL"
-    )
     untrained: bool = option("Export random weights, and mark the bundle so.", default=False)
     ema: bool = option("Take the EMA weights if the checkpoint has them (default).", default=True)
     weights_key: str | None = option("The model to take from a checkpoint of several.", "KEY")
-    options: Annotated[dict[str, Any], BeforeValidator(_settings)] = option(
-        "An option of the model. Repeatable.", "OPTION=VALUE", {}, flag="--set", repeatable=True
-    )
     inputs: Annotated[tuple[TensorSpec, ...], BeforeValidator(_inputs)] = option(
         "An input of your own model, as x:1x3x224x224 or ids:1x50:int64. Repeatable.",
         "NAME:SHAPE",
@@ -167,10 +97,7 @@ class SourceOptions(Options):
         "NAME",
     )
     head: str | None = option("The layout of a detector's output, if several fit.", "NAME")
-    classes: _ClassNames | None = option("Class names: a,b,c, or a file of one a line.", "NAMES")
     min_score: float | None = option("The lowest score of a box to keep. Default: 0.3.", "X")
-    tokenizer: Path | None = option("A tokenizer.json. Default: BERT's, from the hub.", "FILE")
-    size: Size | None = option("The network's input size.", "HxW")
     mean: _Colours | None = option("The training mean, of pixels scaled to 0..1.", "A,B,C")
     std: _Colours | None = option("The training standard deviation, on that scale.", "A,B,C")
     colour: str | None = option("The channel order of training: rgb (default) or bgr.", "ORDER")

@@ -4,6 +4,7 @@ Values stay text, as on the command line, until their option's type reads them. 
 would make 6.1 of `6.10`, and False of a class named `no`.
 """
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -14,8 +15,9 @@ from yaml.nodes import Node, ScalarNode, SequenceNode
 
 from edgeyard.data.synthetic import is_synthetic
 from edgeyard.errors import InputError, first_line
-from edgeyard.exporters.config import is_file_of_names, keywords, parse_setting
+from edgeyard.exporters.config import keywords
 from edgeyard.models.builtins import BUILTINS
+from edgeyard.models.options import is_file_of_names, parse_setting
 from edgeyard.options import require_known
 
 Keywords = dict[str, Any]
@@ -109,7 +111,7 @@ def _located(keyword: str, value: Any, folder: Path) -> Any:
         return value
     if not value:
         raise InputError(f"`{keyword}` is empty. Give a value, or remove it.")
-    path = folder / Path(value).expanduser()
+    path = folder / os.path.expanduser(value)  # noqa: PTH111 (pathlib's raises on any `~word`)
     if keyword == "model":
         if ":" in value and ".py:" not in value and not path.is_file():  # package.module:callable
             sys.path.insert(0, str(folder.resolve()))
