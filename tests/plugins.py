@@ -39,7 +39,8 @@ def install(folder, name, files, **targets):
     """Make a wheel of `files` that registers `targets`, and install it with no index."""
     points = "".join(f"{target} = {place}\n" for target, place in targets.items())
     files = files | {f"{name}-1.0.dist-info/entry_points.txt": f"[edgeyard.targets]\n{points}"}
-    wheel = sshd.write_wheel(folder, name, files, needs=["edgeyard"])
+    needs = ["edgeyard", 'toy-driver; extra == "toy"', 'toy-compiler; extra == "export"']
+    wheel = sshd.write_wheel(folder, name, files, needs)
     pip = [sys.executable, sshd.PIP / "pip", "--isolated", "install", "--no-index", "--no-deps"]
     subprocess.run([*pip, "-q", "--target", folder / "site", wheel], check=True)
     return Installed(folder / "site")

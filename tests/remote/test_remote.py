@@ -187,7 +187,11 @@ def test_the_board_lists_the_files_that_a_target_asks_about(boards, tmp_path):
 
 def test_another_packages_target_travels_with_its_bundle(boards, toy_target, tmp_path):
     bundle = tiny.bundle(tmp_path / "b", "toy").path
-    done = toy_target.cli("bench", bundle, *QUICK, "--unit", 3, "--host", "boat2")
+    script = (
+        "from edgeyard import cli; from edgeyard.remote import wheels;"
+        "wheels.requirements = lambda *_: ['pip', 'runtime']; cli.main()"
+    )
+    done = toy_target.python("-c", script, "bench", bundle, *QUICK, "--unit=3", "--host=boat2")
     assert (done.status, "toy unit 3" in done.out) == (0, True), done.err
     (toy_target.site / "toy_target/driver.so").touch()
     done = toy_target.cli("bench", bundle, "--host", "boat2")
@@ -274,6 +278,12 @@ def test_the_wheels_suit_the_board_and_not_the_host(offline, folder, monkeypatch
     assert wheels.wheels_for(ORIN, [], ["tensorrt"]) == fetched
     with pytest.raises(edgeyard.EdgeyardError, match="package index"):
         wheels.wheels_for(ORIN, [], ["oak"])
+
+
+def test_a_board_gets_what_another_packages_target_depends_on(toy_target):
+    script = f"from edgeyard.remote.wheels import *; print(*requirements({ORIN!r}, [], ['toy']))"
+    wanted = set(toy_target.python("-c", script).out.split())
+    assert wanted - set(wheels.requirements(ORIN, [], [])) == {"toy-driver"}
 
 
 def test_a_jetson_gets_bindings_for_its_cuda_and_no_pytorch():

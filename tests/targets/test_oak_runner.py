@@ -137,6 +137,6 @@ def test_bench_follows_the_papers_method_one_bundle_at_a_time(ewasr, bundle, oak
     assert min(device["camera_fps"], device["camera_latency_ms"]) > 0
     assert (device["link_speed"], device["temperature_c"]) == ("USB SUPER", 51.5)
     assert (without["device"]["camera_fps"], without["power"]) == (None, None)
-    assert "Power was not measured: an OAK has no power sensor" in done.out
+    assert "Power was not measured: the camera has no power sensor" in done.out
     # The fresh process has no fake, and so shows what a failure there does.
     assert "Load time was not measured" in done.out
