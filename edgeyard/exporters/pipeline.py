@@ -13,7 +13,7 @@ from edgeyard import bundle as bundles
 from edgeyard.bundle import Bundle
 from edgeyard.errors import InputError, PrerequisiteError, VerificationError, format_list
 from edgeyard.exporters import rewriting
-from edgeyard.exporters.compiling import Compiled, CompileJob, VariantJob
+from edgeyard.exporters.compiling import CompileJob, VariantJob
 from edgeyard.exporters.config import ExportConfig
 from edgeyard.exporters.reference.cases import in_layout, users_cases, with_probe
 from edgeyard.exporters.rewriting import Rewritten
@@ -24,6 +24,7 @@ from edgeyard.exporters.sources.loading import load_source
 from edgeyard.exporters.sources.source import Source
 from edgeyard.exporters.writing import write_fp32_bundle
 from edgeyard.manifest import Manifest, TaskSpec, Verification
+from edgeyard.runtimes.target import Compiled
 from edgeyard.tasks.metrics.agreement import LIMITS
 from edgeyard.verification.compare import Case, Mismatch
 from edgeyard.verification.tolerances import excluding_dead

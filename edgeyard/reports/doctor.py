@@ -75,5 +75,6 @@ def examine() -> Iterator[Finding]:
     yield _finding("run with --emulate", lambda: require("emulate", "onnx_ir"))
     yield _finding("run with --host", _ssh)
     yield _finding("train", lambda: require_export("train", "lightning"))
-    for meter in dict.fromkeys([*meters, Rapl]):
+    meters.append(Rapl)
+    for meter in dict.fromkeys(meters):
         yield _finding(f"power: {meter.name}", partial(_meter, meter))

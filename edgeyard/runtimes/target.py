@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from edgeyard.errors import InputError, PrerequisiteError
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from edgeyard.benchmarks.power.meter import Meter
     from edgeyard.benchmarks.results import Device
     from edgeyard.bundle import Bundle
-    from edgeyard.exporters.compiling import Compiled, CompileJob, VariantJob
-    from edgeyard.manifest import Accuracy, ImageLayout, Manifest
+    from edgeyard.exporters.compiling import CompileJob, VariantJob
+    from edgeyard.manifest import Accuracy, Check, ImageLayout, Manifest
     from edgeyard.passes.core.manager import Pass
     from edgeyard.runtimes.backend import Backend, Settings
 
@@ -49,6 +49,19 @@ class Int8Rules:
     saturating_pairs: bool = False
     # The precisions that the layers outside INT8 can have. The first is the default.
     floats: tuple[str, ...] = ("fp32",)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What a target's step adds to the manifest."""
+
+    # For `target_facts`.
+    facts: dict[str, int | str] = field(default_factory=dict)
+    # What was compiled, what was checked, and what could not be.
+    notes: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+    not_checked: tuple[str, ...] = ()
+    manifest_fields: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -102,11 +115,11 @@ class Target:
 
     def add_variants(self, job: VariantJob) -> Compiled:
         """Write further forms of the graph, such as one for a second accelerator."""
-        return job.nothing()
+        return Compiled()
 
     def compile(self, job: CompileJob) -> Compiled:
         """Add its compiled files to the bundle. A target that compiles as it loads has none."""
-        return job.nothing()
+        return Compiled()
 
     def summary_rows(
         self, manifest: Manifest, describe: Callable[[Accuracy], str]

@@ -119,7 +119,7 @@ def test_a_boards_exit_status_and_error_come_back(boards, cli, tmp_path):
     write_probe(bundle.path, {"x": tiny.sample()}, {"y": tiny.sample()})
     seal(bundle.path, bundle.manifest.model_copy(update={"files": {}}))
     done = cli("bench", bundle.path, "--host", "dead", "--host", "boat1")
-    assert (done.status, "wrong on its probe" in done.err) == (1, True)
+    assert (done.status, "does not match its probe" in done.err) == (1, True)
 
 
 def test_eval_takes_its_data_along(boards, cli, tiny_bundle, tmp_path):

@@ -1,6 +1,6 @@
 """Finding the power sensor that a machine has built in."""
 
-import itertools
+from itertools import chain
 from pathlib import Path
 
 from edgeyard.benchmarks import sysfs
@@ -40,7 +40,7 @@ class Rapl(EnergyCounter):
 
 def sensor_for(processor: Processor) -> Meter:
     """The first sensor here that covers that processor, among every target's and RAPL."""
-    offered = itertools.chain(*ask_each(lambda target: tuple(target.meters())), [Rapl])
+    offered: list[type[Meter]] = [*chain(*ask_each(lambda target: tuple(target.meters()))), Rapl]
     reasons = []
     for meter in (each for each in offered if processor in each.sees):
         try:

@@ -83,7 +83,7 @@ def _time_layers(
     """The number of runs, and each layer's milliseconds. The probe serves as the warm-up."""
     if problem := probe_problem(backend, bundle):
         raise VerificationError(
-            f"{bundle.path} is wrong on its probe here, so it was not profiled: {problem}. "
+            f"{bundle.path} does not match its probe, so it was not profiled: {problem}. "
             "Export it again on this machine to find the cause."
         )
     feeds = bundle.probe()[0]

@@ -13,8 +13,9 @@ import onnx_ir as ir
 
 from edgeyard.bundle import GRAPH, Tensors
 from edgeyard.errors import CompileError, needs_extra
-from edgeyard.exporters.compiling import Compiled, CompileJob
+from edgeyard.exporters.compiling import CompileJob
 from edgeyard.passes.core import cost
+from edgeyard.runtimes.target import Compiled
 from edgeyard.targets.oak import BLOB, MEMORY_BYTES, NN_ARCHIVE, STAGE_LIST
 from edgeyard.targets.oak.myriad import toolchain
 from edgeyard.targets.oak.myriad.blob import read_header, stamp_openvino_version

@@ -8,8 +8,9 @@ from typing import Any
 
 from edgeyard.bundle import GRAPH
 from edgeyard.errors import DeviceError, PrerequisiteError, VerificationError
-from edgeyard.exporters.compiling import Compiled, CompileJob
+from edgeyard.exporters.compiling import CompileJob
 from edgeyard.runtimes.backend import Settings
+from edgeyard.runtimes.target import Compiled
 from edgeyard.targets.tensorrt.backend import TensorRtBackend
 from edgeyard.targets.tensorrt.engine_builder import build_engine, logger_for
 from edgeyard.verification.compare import compare

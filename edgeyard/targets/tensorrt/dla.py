@@ -12,7 +12,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from edgeyard.calibration.converters import Int8Converter
 from edgeyard.calibration.layers import find_layers
-from edgeyard.exporters.compiling import Compiled, VariantJob
+from edgeyard.exporters.compiling import VariantJob
 from edgeyard.exporters.writing import save_graph
 from edgeyard.manifest import Attempt
 from edgeyard.passes.core.building import add_constant, qdq_pair
@@ -20,6 +20,7 @@ from edgeyard.passes.core.nodes import op_type, operand, private_producer
 from edgeyard.runtimes import emulator
 from edgeyard.runtimes.operators import WEIGHTED
 from edgeyard.runtimes.probe import dithered, mean_of
+from edgeyard.runtimes.target import Compiled
 from edgeyard.targets.tensorrt import CALIBRATION_CACHE, DLA_GRAPH
 from edgeyard.tasks.metrics.agreement import disagreement, part_errors, rules_of
 from edgeyard.verification.tolerances import allowing, excluding_dead

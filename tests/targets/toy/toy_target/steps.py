@@ -1,12 +1,11 @@
 from edgeyard.bundle import GRAPH
 from edgeyard.runtimes.backend import Backend, Kernel
 from edgeyard.runtimes.onnx_runtime import Session
+from edgeyard.runtimes.target import Compiled
 from toy_target import ToyRunOptions
 
 
 def compile_bundle(job):
-    from edgeyard.exporters.compiling import Compiled  # a board cannot import this
-
     effort = job.target.options.effort
     (job.bundle.path / "model.toy").write_text(f"effort {effort}")
     return Compiled(facts={"effort": effort})
