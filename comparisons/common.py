@@ -71,7 +71,7 @@ def plain_export(model, *examples):
 
 
 def on_onnxruntime(proto, threads):
-    session = Session(proto.SerializeToString(), threads, optimise=True)
+    session = Session(proto.SerializeToString(), threads, optimise=True, exact_int8=False)
     names = [value.name for value in proto.graph.input]
     return lambda *arrays: next(iter(session.infer(dict(zip(names, arrays, strict=True))).values()))
 

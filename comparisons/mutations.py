@@ -22,8 +22,7 @@ from comparisons import faults
 from comparisons.common import header, row
 from comparisons.real_models import real_models
 from edgeyard.exporters import rewriting
-from edgeyard.runtimes import emulator, onnx_runtime
-from edgeyard.runtimes import target as targets
+from edgeyard.runtimes import emulator, onnx_runtime, registry
 from edgeyard.runtimes.backend import Settings
 from edgeyard.runtimes.probe import probe_problem
 from edgeyard.targets.openvino import backend as open_vino
@@ -118,9 +117,11 @@ def trials(model, scratch):
                 yield trial("a pass", mutation[0], costs[mutation], refused, engine)
     yield trial("a pass", None, 0, False, exact)  # or the exports above would have raised
     if onnx_runtime.kernels_saturate():
-        target = targets.TARGETS["onnxruntime"]
+        target = registry.get_target("onnxruntime")
         rules = dataclasses.replace(target.int8, saturating_pairs=False)
-        with mock.patch.dict(targets.TARGETS, onnxruntime=dataclasses.replace(target, int8=rules)):
+        with mock.patch.dict(
+            registry._loaded(), onnxruntime=dataclasses.replace(target, int8=rules)
+        ):
             bundle = model.export(scratch / "int8", max_drop="none", **data)
         engine = optimised(ir.load(bundle.file("model.onnx")), exact_int8=False)
         yield trial("INT8", SATURATION, cost(engine), probe_problem(engine, bundle), engine)
@@ -170,7 +171,7 @@ def report(found):
 
 
 def default_exports(model, scratch):
-    for target in targets.TARGETS:
+    for target in registry.registered():
         (check, *_) = model.export(scratch / "default", target=target).manifest.verification.checks
         yield f"{max(check.errors.values()):.1e}"
 
@@ -181,7 +182,7 @@ def main():
         models = real_models(scratch := Path(folder)) or []
         models = [model for model in models if model.name in sys.argv[1:] or not sys.argv[1:]]
         if models:
-            header("Error in the default precision", *targets.TARGETS)
+            header("Error in the default precision", *registry.registered())
             for model in models:
                 row(model.name, *default_exports(model, scratch))
             report([trial for model in models for trial in trials(model, scratch)])

@@ -24,7 +24,7 @@ from edgeyard.data import frames
 from edgeyard.data.radar import radar_map
 from edgeyard.data.samples import Samples
 from edgeyard.runtimes.onnx_runtime import Session
-from edgeyard.targets.openvino.backend import import_openvino
+from edgeyard.targets.openvino.backend import has_bf16, import_openvino
 from edgeyard.tasks import task_for
 from edgeyard.verification.budget import DEFAULT_DROP, DEFAULT_LOST
 
@@ -62,7 +62,7 @@ class Race:
 
     def _experts(self, who, before):
         yield f"{who}: onnxruntime INT8", self._route(who, "int8", before)
-        for floats in ("f32", "bf16"):
+        for floats in ("f32", "bf16")[: 1 + has_bf16()]:
             yield f"{who}: OpenVINO {floats}", self._route(who, "onnxslim", before, floats)
             yield f"{who}: NNCF INT8 and {floats}", self._route(who, "nncf", before, floats)
 
@@ -73,7 +73,7 @@ class Race:
             if floats:
                 network = peers.on_openvino(path, floats, threads)
             else:
-                session = Session(path, threads, optimise=True).session
+                session = Session(path, threads, optimise=True, exact_int8=False).session
                 inputs = [value.name for value in session.get_inputs()]
                 network = lambda *x: session.run(None, dict(zip(inputs, x, strict=True)))  # noqa: E731
             return lambda sample: dict(zip(names, network(*before(sample)), strict=True))
