@@ -25,7 +25,7 @@ def option(
     **limits: Any,
 ) -> Any:
     """A field with its help line. `flag` replaces `--field-name`; `limits` are pydantic's."""
-    shown = {"metavar": metavar, "flag": flag, "repeatable": repeatable}
+    shown: dict[str, Any] = {"metavar": metavar, "flag": flag, "repeatable": repeatable}
     return Field(default, description=description, json_schema_extra=shown, **limits)
 
 

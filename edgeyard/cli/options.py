@@ -52,6 +52,6 @@ def _parameter(model: type[Options], name: str) -> inspect.Parameter:
     described = typer.Option(
         flag, help=field.description, metavar=shown.get("metavar"), show_default=False
     )
-    annotation = Annotated[typed | None, described]  # type: ignore[valid-type]
+    annotation = Annotated[typed | None, described]
     keyword = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, keyword, default=None, annotation=annotation)

@@ -29,7 +29,7 @@ def print_table(
     """Print aligned columns. Those after the first `text_columns` are aligned right."""
     table = Table(box=None, pad_edge=False, show_header=bool(header))
     rows = list(rows)
-    for index in range(len(rows[0])):
+    for index in range(max(map(len, [header, *rows]))):
         justify = "left" if index < text_columns else "right"
         table.add_column(header[index] if header else "", justify=justify, overflow="fold")  # type: ignore[arg-type]
     for row in rows:

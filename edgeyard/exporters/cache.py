@@ -68,7 +68,10 @@ def _inputs(config: ExportConfig) -> Iterator[Path]:
     source, model = config.source, config.source.model
     for code in (Path(edgeyard.__file__).parent, registry.package_of(config.target.name)):
         yield from sorted(code.rglob("*.py")) if code.is_dir() else [code]
-    yield from map(Path, filter(None, [model not in BUILTINS and model, source.weights]))
+    if model not in BUILTINS:
+        yield Path(model)
+    if source.weights:
+        yield Path(source.weights)
     for part in (config, source, config.data_options, config.target.options):
         for _, value in part:
             yield from files_of(value) if isinstance(value, Path) else ()

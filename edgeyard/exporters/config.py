@@ -205,8 +205,8 @@ class ExportConfig(BundleOptions):
         if self.source.model is None:
             raise InputError("Give the MODEL to export, or --config a file that has `model`.")
         adjusted(TaskSpec(kind="", frame=FrameSpec(size=(1, 1))), self.source.frame)
-        if self.source.task not in (None, *(model.task.kind for model in BUILTINS.values())):
-            own_model_task(self.source.task)
+        if (task := self.source.task) and all(task != x.task.kind for x in BUILTINS.values()):
+            own_model_task(task)
         if self.precision not in (None, *(offered := (*self.target.precisions, "auto"))):
             raise InputError(
                 f"The {self.target.name} target takes {format_list(offered, 9)}, not "

@@ -208,7 +208,7 @@ def _write_manifest(state: ExportState) -> None:
         "target_facts": graph.target_facts | variants.facts | compiled.facts,
     }
     fields = dict(graph) | variants.manifest_fields | compiled.manifest_fields | results
-    state.bundle = bundles.seal(state.folder, Manifest(**fields))
+    state.bundle = bundles.seal(state.folder, Manifest.model_validate(fields))
 
 
 def _not_checked(state: ExportState) -> list[str]:

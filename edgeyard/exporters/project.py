@@ -77,5 +77,5 @@ def _blaming(file: Path | None, bundle: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        place = ", ".join(filter(None, [file and str(file), bundle and f"bundle {bundle}"]))
+        place = ", ".join(str(x) for x in (file, bundle and f"bundle {bundle}") if x)
         raise InputError(f"{place}: {error}" if place else str(error)) from None

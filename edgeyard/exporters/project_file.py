@@ -117,14 +117,14 @@ def _located(keyword: str, value: Any, folder: Path) -> Any:
             sys.path.insert(0, str(folder.resolve()))
             return value
         is_name = value in BUILTINS or value.startswith("timm/")
-        is_path = not is_name and (path.suffix or path.is_file())
+        is_path = not is_name and (bool(path.suffix) or path.is_file())
     elif keyword == "weights":
         is_path = value not in ("published", "own") and "://" not in value
     elif keyword == "classes":
         return path if is_file_of_names(value, folder) else value
     else:
         field = keywords().get(keyword)
-        is_path = keyword == "out" or (field and Path in get_args(field.annotation))
+        is_path = keyword == "out" or (field is not None and Path in get_args(field.annotation))
         is_path = is_path and (path.exists() or not is_synthetic(Path(value)))
     return str(path) if is_path else value
 

@@ -22,6 +22,11 @@ def test_info_shows_the_passes_the_checks_and_the_near_misses(cli, ewasr_bundle)
         assert text in shown
 
 
+def test_info_on_a_bundle_that_records_no_check(cli, tiny_bundle):
+    outcome = cli("info", tiny_bundle().path)
+    assert (outcome.status, "Graph inputs" in outcome.out) == (0, True)
+
+
 def test_a_missing_extra_is_named(cli, ewasr_bundle, monkeypatch):
     path = ewasr_bundle("openvino").path
     monkeypatch.setitem(sys.modules, "openvino", None)
