@@ -20,7 +20,8 @@ def with_options(*models: type[Options], skip: Collection[str] = ()) -> Callable
     """
 
     def decorate(command: Command) -> Command:
-        own = inspect.signature(command).parameters
+        declared = inspect.signature(command).parameters
+        own = {name: x for name, x in declared.items() if x.kind != x.VAR_KEYWORD}
         added = {
             name: _parameter(model, name)
             for model in models
@@ -32,7 +33,7 @@ def with_options(*models: type[Options], skip: Collection[str] = ()) -> Callable
         def call(**given: Any) -> None:
             command(**{name: x for name, x in given.items() if x is not None or name not in added})
 
-        parameters = [*(x for x in own.values() if x.kind != x.VAR_KEYWORD), *added.values()]
+        parameters = [*own.values(), *added.values()]
         call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         call.__annotations__ = {x.name: x.annotation for x in parameters}
         return call

@@ -1,5 +1,6 @@
 """A field of an `Options` model is both a keyword and an option of a command."""
 
+import inspect
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,10 @@ def typed(*words: str) -> dict:
 def test_only_what_was_typed_reaches_the_command():
     assert typed() == {}
     assert typed("--cores", "6") == {"cores": "6"}
+
+
+def test_a_field_may_have_the_name_of_the_commands_keywords():
+    assert "cores" in inspect.signature(with_options(Lens)(lambda **cores: None)).parameters
 
 
 def test_text_and_keywords_give_the_same_options():
