@@ -76,7 +76,11 @@ def test_wide_maps_get_narrow_rows(tmp_path):
         nn.Sequential(nn.Conv2d(257, 257, 1), nn.ReLU6(), nn.Conv2d(257, 3, 1))
     )
     passes = assert_exports(model, normal(1, 257, 24, 128), tmp_path / "b", "oak").manifest.passes
-    assert [record.rewrites for record in passes if record.name == "narrow the rows"] == [1]
+    assert [record.rewrites for record in passes if record.name == "reshape wide rows"] == [1]
+
+
+def test_a_layer_norm_of_a_matrix_compiles(tmp_path):
+    assert_exports(with_recipe_weights(nn.LayerNorm(16)), normal(4, 16), tmp_path / "b", "oak")
 
 
 def test_the_importer_catches_a_graph_that_it_misreads(tmp_path, monkeypatch):

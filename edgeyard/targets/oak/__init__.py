@@ -40,7 +40,7 @@ class OakRunOptions(Options):
 class Oak(Target):
     """The bundle holds a blob, which export compiles."""
 
-    passes = deferred("edgeyard.targets.oak.narrow_rows:passes")
+    passes = deferred("edgeyard.targets.oak.passes:passes")
     compile = deferred("edgeyard.targets.oak.compile:compile_bundle")
     open_backend = deferred("edgeyard.targets.oak.backend:OakBackend")
     stages = deferred("edgeyard.targets.oak.myriad.stage_graph:stored_stages")

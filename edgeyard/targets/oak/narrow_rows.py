@@ -7,7 +7,7 @@ writes each partial result to memory, and adds them up outside the neural engine
 import onnx_ir as ir
 
 from edgeyard.passes.core.editor import Editor
-from edgeyard.passes.core.manager import Pass, node_pass
+from edgeyard.passes.core.manager import node_pass
 from edgeyard.passes.core.nodes import (
     attribute,
     is_pointwise_conv,
@@ -63,8 +63,3 @@ def narrow_rows(edit: Editor, node: ir.Node) -> None:
     edit.anchor = chain[-1]
     result = chain[-1].outputs[0]
     edit.replace({result: edit("Reshape", y, static_dims(result))})
-
-
-def passes() -> list[Pass]:
-    """The passes that only this target has."""
-    return [narrow_rows]
