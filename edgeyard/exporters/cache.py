@@ -86,6 +86,8 @@ def _inputs(config: ExportConfig) -> Iterator[Path]:
 
 
 def _external_weights(path: Path) -> list[Path]:
+    if b"location" not in path.read_bytes():  # spares the slow import
+        return []
     import onnx
     from onnx.external_data_helper import _get_all_tensors
 

@@ -104,7 +104,7 @@ def test_unchanged_bundles_need_no_heavy_import(tmp_path):
     edgeyard.export(model, out=tmp_path / "single")
     script = (
         "import sys, edgeyard; made = edgeyard.export(config=sys.argv[1], out=sys.argv[2]);"
-        "print(*made, *{'torch', 'onnx_ir', 'onnxruntime', 'scipy'} & sys.modules.keys())"
+        "print(*made, *{'torch', 'onnx', 'onnxruntime', 'scipy'} & sys.modules.keys())"
     )
     shown = subprocess.check_output([sys.executable, "-c", script, file, tmp_path / "out"])
     assert shown.split() == [b"a", b"b"]
