@@ -54,7 +54,7 @@ class Thing:
 class Scene:
     """A frame with its labels and auxiliary inputs. The same random state gives the same scene."""
 
-    def __init__(self, random: np.random.RandomState, height: int, width: int) -> None:
+    def __init__(self, random: "np.random.RandomState", height: int, width: int) -> None:
         self._random, self._size = random, (height, width)
         self._rows = np.arange(height, dtype=np.float32)[:, None]
         across = np.arange(width, dtype=np.float32) - width / 2
