@@ -102,7 +102,9 @@ class Samples:
             self._files, self._masks = list(data_set.frames.items()), data_set.masks
             if not self._files:
                 raise InputError(f"{path} leads to no frames. Check its image_dir and image_list.")
-            options = DataOptions.parse(**data_set.auxiliary | options.model_dump(exclude_none=True))
+            options = DataOptions.parse(
+                **data_set.auxiliary | options.model_dump(exclude_none=True)
+            )
         elif entries := self._task.labels.entries(path, options):
             self._annotated, self._files = entries, [(entry.name, entry.file) for entry in entries]
         else:
