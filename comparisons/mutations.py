@@ -70,7 +70,7 @@ def refuses_export(model, out, fault, depth):
 def other_runtimes(bundle):
     """Right engines for the bundle's graph, each of which rounds in its own way."""
     yield optimised(ir.load(bundle.file("model.onnx")))
-    yield open_vino.OpenVino(bundle, Settings(cache=False))
+    yield open_vino.OpenVinoBackend(bundle, Settings(cache=False))
 
 
 def trials(model, scratch):

@@ -25,6 +25,8 @@ class RealModel:
     options: dict
     seen: Path
     unseen: Path
+    # Neighbours in a video say little more than one of them does.
+    step: int = 1
 
     def export(self, out, **options):
         return edgeyard.export(self.source, out=out, cache=False, **self.options, **options)
@@ -32,7 +34,7 @@ class RealModel:
     def load_unseen(self, bundle):
         """Takes the FP32 bundle."""
         self.task = task_for(bundle)
-        self.samples = list(Samples(self.unseen, self.task).read(truth=True))
+        self.samples = list(Samples(self.unseen, self.task).read(truth=True))[:: self.step]
         self.feeds = [self.task.preprocess(sample.inputs) for sample in self.samples]
 
     def scores(self, infer):
@@ -134,5 +136,6 @@ def real_models(scratch):
             {"task": "segmentation", "classes": names("camvid")},
             data / "camvid/val",
             data / "camvid/test",
+            step=3,
         ),
     ]

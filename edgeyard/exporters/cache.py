@@ -45,6 +45,8 @@ def key_of(config: ExportConfig, sha256: Callable[[Path], str] = storage.sha256)
     # Python code can read any file, and what an address serves can change.
     if any(":" in x and not Path(x).is_file() for x in (source.model, source.weights or "")):
         return None
+    if importlib.metadata.entry_points(group="edgeyard.tasks", name=source.task or ""):
+        return None  # another package's code, which can change too
     try:
         if not target.is_cacheable():
             return None

@@ -16,6 +16,8 @@ PartErrors = Mapping[str, np.ndarray]
 LEAST_TOLERANCE = LIMITS["fp16"]
 # Over the rounding that was measured: on the probe, and on the user's samples, which vary more.
 _MARGIN, _USERS_MARGIN = 2, 3
+# A runtime may round one way more than the other, so this share of one run's error never cancels.
+_SYSTEMATIC_SHARE = 0.28
 # A graph whose rounding is past this has lost its answers, whatever runs it.
 _LARGEST_ERROR = 2
 # The share of a dead output's error that a tolerance may reach.
@@ -44,7 +46,8 @@ def against_emulator(
     expected = mean_of(emulated[:runs])
     each = [part_errors(x, y, rules) for x, y in zip(others, emulated, strict=True)]
     own = part_errors(mean_of(others[:runs]), expected, rules)
-    noise = {n: np.fmax(own[n], _pooled([x[n] for x in each]) / math.sqrt(runs)) for n in own}
+    share = max(_SYSTEMATIC_SHARE, 1 / math.sqrt(runs))
+    noise = {name: np.fmax(own[name], share * _pooled([x[name] for x in each])) for name in own}
     held = [replace(allowing(probe, noise, floor), expected=expected, runs=runs)]
     outputs = [emulate(case.feeds) for case in users]
     for case, y in zip(users, outputs, strict=True):

@@ -11,7 +11,7 @@ from edgeyard.manifest import OutputPart, OutputRule
 from edgeyard.passes.core.manager import node_pass
 from edgeyard.passes.fold import folding
 from edgeyard.runtimes.probe import probe_problem
-from edgeyard.targets.openvino.backend import OpenVino
+from edgeyard.targets.openvino.backend import OpenVinoBackend
 from edgeyard.tasks.metrics import agreement
 from tests.graphs import Graph
 from tests.support import TARGETS, Lambda, normal, shared_data, with_recipe_weights
@@ -198,8 +198,10 @@ def test_any_order_of_rows_agrees_and_a_changed_leading_row_does_not(seed):
 def test_a_runtime_that_disagrees_with_the_emulator_fails_any_budget(
     tmp_path, monkeypatch, max_drop
 ):
-    infer = OpenVino.infer
-    monkeypatch.setattr(OpenVino, "infer", lambda *x: {k: y * 1.03 for k, y in infer(*x).items()})
+    infer = OpenVinoBackend.infer
+    monkeypatch.setattr(
+        OpenVinoBackend, "infer", lambda *x: {k: y * 1.03 for k, y in infer(*x).items()}
+    )
     settings = {"precision": "int8", "data": frames(tmp_path / "d"), "max_drop": max_drop}
     with pytest.raises(edgeyard.VerificationError, match="differently from the emulator"):
         edgeyard.export(detector(tmp_path), out=tmp_path / "b", target="openvino", **settings)
@@ -220,3 +222,10 @@ def test_each_target_that_is_named_gets_its_bundle(tmp_path, cli):
 def test_an_option_that_is_given_twice_is_refused(tmp_path, cli, twice):
     outcome = cli("export", "model.onnx", "-o", tmp_path / "b", *twice)
     assert outcome.status == 2 and "twice" in outcome.err
+
+
+def test_a_runtime_that_rounds_in_its_own_way_agrees_with_the_emulator(small_ewasr, tmp_path):
+    settings = {"target": "openvino", "precision": "int8", "size": (64, 96), "max_drop": "none"}
+    bundle = edgeyard.export(small_ewasr, out=tmp_path / "b", data="synthetic:12", **settings)
+    with edgeyard.load(bundle) as runner:
+        assert probe_problem(runner.backend, bundle) is None
