@@ -119,9 +119,7 @@ def trials(model, scratch):
     if onnx_runtime.kernels_saturate():
         target = registry.get_target("onnxruntime")
         rules = dataclasses.replace(target.int8, saturating_pairs=False)
-        with mock.patch.dict(
-            registry._loaded(), onnxruntime=dataclasses.replace(target, int8=rules)
-        ):
+        with mock.patch.dict(registry._loaded, onnxruntime=dataclasses.replace(target, int8=rules)):
             bundle = model.export(scratch / "int8", max_drop="none", **data)
         engine = optimised(ir.load(bundle.file("model.onnx")), exact_int8=False)
         yield trial("INT8", SATURATION, cost(engine), probe_problem(engine, bundle), engine)

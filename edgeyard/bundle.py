@@ -110,8 +110,7 @@ def staging(out: Path) -> Iterator[Path]:
 
 def own_files(folder: Path) -> list[str]:
     """The names of the files that export wrote there. Empty for a folder that is no bundle."""
-    fields = _manifest_fields(folder)
-    return [MANIFEST, *_hashes(folder)] if fields else []
+    return [MANIFEST, *_hashes(folder)] if _manifest_fields(folder) else []
 
 
 def _hashes(folder: Path) -> dict[str, str]:

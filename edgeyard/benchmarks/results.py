@@ -1,11 +1,12 @@
 """The file that `edgeyard bench --json` writes."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field, field_validator
 
 from edgeyard.benchmarks import result_files
+from edgeyard.bundle import GRAPH, Bundle
 from edgeyard.manifest import Origin, Record
 
 STAGES = ("preprocess", "inference", "postprocess")
@@ -123,8 +124,8 @@ class Device(Record):
         return ", ".join(filter(None, (self.name, engine, self.link_speed)))
 
 
-class BenchResult(Record):
-    """One bundle's figures."""
+class Measured(Record):
+    """The bundle that a result was measured on."""
 
     bundle: str
     model: Origin
@@ -132,6 +133,19 @@ class BenchResult(Record):
     graph_sha256: str
     target: str
     precision: str
+
+    @staticmethod
+    def fields_of(bundle: Bundle) -> dict[str, Any]:
+        """These fields, for that bundle."""
+        manifest = bundle.manifest
+        same = {name: getattr(manifest, name) for name in ("model", "target", "precision")}
+        ids = {"bundle_id": manifest.id, "graph_sha256": manifest.files[GRAPH]}
+        return {"bundle": bundle.name} | ids | same
+
+
+class BenchResult(Measured):
+    """One bundle's figures."""
+
     runtime: str
     threads: int | None
     frame_size: tuple[int, int] | None

@@ -53,9 +53,8 @@ class PrecisionConverter(ABC):
     def label(self) -> str:
         """The name in export's table, such as "int8+bf16", followed by any approximations."""
         usual = self.precision != "int8" or self.floats == self.target.int8.floats[0]
-        return ", ".join(
-            [self.precision if usual else f"{self.precision}+{self.floats}", *self.approximations]
-        )
+        name = self.precision if usual else f"{self.precision}+{self.floats}"
+        return ", ".join([name, *self.approximations])
 
     @abstractmethod
     def convert(self, kept: Collection[str]) -> Converted:

@@ -77,9 +77,8 @@ def _gives_half(node: ir.Node, opset: int) -> bool:
 class _Fp16Rewriter:
     def __init__(self, graph: ir.Graph, smallest_guard: float) -> None:
         self._graph, self._smallest_guard = graph, smallest_guard
-        self._floats = {
-            v for v in ir.convenience.create_value_mapping(graph).values() if v.dtype == FLOAT
-        }
+        values = ir.convenience.create_value_mapping(graph).values()
+        self._floats = {value for value in values if value.dtype == FLOAT}
         self._opset = graph.opset_imports[""]
         self._copies: dict[tuple[ir.Value, str], ir.Value] = {}
 

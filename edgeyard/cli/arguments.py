@@ -10,15 +10,19 @@ from edgeyard.options import Options, Size
 from edgeyard.runtimes.registry import run_options
 
 
-def option(help: str, metavar: str | None = None, *names: str) -> Any:
+def option(help: str, metavar: str | None = None, *names: str, min: int | None = None) -> Any:
     """An option whose help line states its own default."""
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+    return typer.Option(*names, help=help, metavar=metavar, min=min, show_default=False)
 
 
-BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder made by export.")]
+def argument(help: str, metavar: str) -> Any:
+    """A positional argument."""
+    return typer.Argument(metavar=metavar, help=help)
+
+
+BundlePath = Annotated[Path, argument("A folder made by export.", "BUNDLE")]
 Threads = Annotated[
-    int | None,
-    typer.Option(min=1, metavar="N", help="The number of CPU threads. Default: one for each core."),
+    int | None, option("The number of CPU threads. Default: one for each core.", "N", min=1)
 ]
 FrameSize = Annotated[
     str | None, option("The size of the frames to time with. Default: the model's input.", "HxW")

@@ -2,15 +2,7 @@
 
 from collections.abc import Iterator
 
-from edgeyard.benchmarks.results import (
-    STAGES,
-    STATIC,
-    BenchReport,
-    BenchResult,
-    Device,
-    Latency,
-    Power,
-)
+from edgeyard.benchmarks.results import STAGES, STATIC, BenchReport, BenchResult, Latency, Power
 from edgeyard.cli.tables import print_table
 from edgeyard.errors import format_list
 from edgeyard.manifest import UNTRAINED
@@ -101,22 +93,18 @@ def _resources(result: BenchResult) -> Rows:
     if result.load_ms is not None:
         yield "Load time", f"{result.load_ms:.0f} ms"
         yield "Peak memory", f"{result.peak_memory_mb:.0f} MB"
-    if result.device:
-        yield from _device(result.device)
+    if device := result.device:
+        if device.memory_mb is not None:
+            yield "Device memory", f"{device.memory_mb:.0f} MB"
+        if device.link_speed:
+            yield "Link", device.link_speed
+        if device.temperature_c is not None:
+            yield "Chip temperature", f"{device.temperature_c:.0f} C"
     if peaks := result.thermal.peak_c:
         zone = max(peaks, key=peaks.__getitem__)
         yield "Hottest zone", f"{zone}, {result.thermal.start_c[zone]:.0f} to {peaks[zone]:.0f} C"
     if result.thermal.throttled is not None:
         yield "Throttled", "YES" if result.thermal.throttled else "no"
-
-
-def _device(device: Device) -> Rows:
-    if device.memory_mb is not None:
-        yield "Device memory", f"{device.memory_mb:.0f} MB"
-    if device.link_speed:
-        yield "Link", device.link_speed
-    if device.temperature_c is not None:
-        yield "Chip temperature", f"{device.temperature_c:.0f} C"
 
 
 def _notes(result: BenchResult) -> Iterator[str]:

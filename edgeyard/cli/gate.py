@@ -7,7 +7,7 @@ import typer
 
 import edgeyard
 from edgeyard.cli import arguments
-from edgeyard.cli.arguments import option, with_run_options
+from edgeyard.cli.arguments import argument, option, with_run_options
 from edgeyard.errors import InputError
 from edgeyard.verification.shares import parse_share
 
@@ -16,8 +16,8 @@ _COMPARED = "A bundle, or a file from `bench --json`."
 
 @with_run_options
 def check(
-    baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help=_COMPARED)],
-    candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help=_COMPARED)],
+    baseline: Annotated[Path, argument(_COMPARED, "BASELINE")],
+    candidate: Annotated[Path, argument(_COMPARED, "CANDIDATE")],
     margin: Annotated[
         str, option("How much slower the candidate may be. Default: 5%.", "X%")
     ] = "5%",
@@ -121,10 +121,7 @@ def profile(
     cells = columns(total)
     print(f"{made.bundle}: {made.method}")
     tables.warn_if_untrained(made.model)
-    rows = (
-        [label(block, blocks), *(cell(block) for cell in cells.values())]
-        for block in (*blocks, total)
-    )
+    rows = ([label(x, blocks), *(cell(x) for cell in cells.values())] for x in (*blocks, total))
     tables.print_table(rows, ("Block", *cells), text_columns=1)
     if json:
         made.save(json)
@@ -132,13 +129,9 @@ def profile(
 
 def report(
     results: Annotated[
-        list[Path],
-        typer.Argument(metavar="RESULT.json...", help="Files from bench, eval, profile and check."),
+        list[Path], argument("Files from bench, eval, profile and check.", "RESULT.json...")
     ],
-    out: Annotated[
-        Path,
-        typer.Option("-o", "--out", metavar="FILE", help="The .html or .csv file to write."),
-    ],
+    out: Annotated[Path, option("The .html or .csv file to write.", "FILE", "-o", "--out")],
 ) -> None:
     """Write one self-contained HTML page, or a CSV file, from results."""
     print(f"Wrote {edgeyard.report(*results, out=out)}")

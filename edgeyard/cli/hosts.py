@@ -94,10 +94,8 @@ def _run(hosts: list[str], job: "RemoteJob") -> int:
     for outcome in run_on(hosts, job):
         outcomes.append(outcome)
         if outcome.printed:
-            several = len(hosts) > 1
-            print(
-                f"== {outcome.host}\n" * several + outcome.printed, end="\n" * several, flush=True
-            )
+            heading, end = (f"== {outcome.host}\n", "\n") if len(hosts) > 1 else ("", "")
+            print(heading + outcome.printed, end=end, flush=True)
         if outcome.problem:
             print(f"Error: {outcome.host}: {outcome.problem}", file=sys.stderr)
     return worst_status(outcomes)

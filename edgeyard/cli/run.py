@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import edgeyard
 from edgeyard.cli import arguments
-from edgeyard.cli.arguments import option, with_run_options
+from edgeyard.cli.arguments import argument, option, with_run_options
 from edgeyard.cli.options import with_options
 from edgeyard.data.options import DataOptions
 from edgeyard.errors import InputError
@@ -21,25 +19,20 @@ def run(
     bundle: arguments.BundlePath,
     source: Annotated[
         str,
-        typer.Argument(
-            metavar="INPUT",
-            help="An image, a folder, a video or a data set's YAML; .npz files for a model with "
-            "no task; or `camera` for the device's own.",
+        argument(
+            "An image, a folder, a video or a data set's YAML; .npz files for a model with no "
+            "task; or `camera` for the device's own.",
+            "INPUT",
         ),
     ],
-    out: Annotated[
-        Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write the answers to.")
-    ],
+    out: Annotated[Path, option("The folder to write the answers to.", "DIR", "-o", "--out")],
     threads: arguments.Threads = None,
     emulate: arguments.Emulate = False,
     mods: Annotated[
-        bool, typer.Option("--mods", help="Also write the masks as the MODS evaluator reads them.")
+        bool, option("Also write the masks as the MODS evaluator reads them.", None, "--mods")
     ] = False,
     frames: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="N", help="Stop the camera after this many. Default: at Ctrl-C."
-        ),
+        int | None, option("Stop the camera after this many. Default: at Ctrl-C.", "N", min=1)
     ] = None,
     **options: Any,
 ) -> None:
@@ -74,19 +67,17 @@ def run(
 def build(bundle: arguments.BundlePath, **options: Any) -> None:
     """Build a bundle's engine for this machine ahead of its first use, and check it."""
     from edgeyard.cli import tables
-    from edgeyard.runtimes import runner
     from edgeyard.runtimes.backend import Settings
+    from edgeyard.runtimes.runner import checked_settings, target_of
 
     opened = edgeyard.Bundle.open(bundle)
-    print(runner.build(opened, Settings(options=options)))
+    print(target_of(opened).build(opened, checked_settings(opened, Settings(options=options))))
     tables.warn_if_untrained(opened.manifest.model)
 
 
 @with_run_options
 def bench(
-    bundles: Annotated[
-        list[Path], typer.Argument(metavar="BUNDLE...", help="One bundle, or several to compare.")
-    ],
+    bundles: Annotated[list[Path], argument("One bundle, or several to compare.", "BUNDLE...")],
     threads: arguments.Threads = None,
     seconds: Annotated[
         float, option("How long to run each bundle for each measurement. Default: 5.", "S")

@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import edgeyard
 from edgeyard.cli import arguments
-from edgeyard.cli.arguments import option
+from edgeyard.cli.arguments import argument, option
 from edgeyard.cli.options import with_options
 from edgeyard.data.options import DataOptions
 from edgeyard.training.options import TrainOptions
@@ -20,9 +18,7 @@ Data = Annotated[Path, option("A data set, or synthetic[:COUNT] for generated sc
 
 @with_options(TrainOptions)
 def train(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A built-in name, timm/NAME or a checkpoint.")
-    ],
+    model: Annotated[str, argument("A built-in name, timm/NAME or a checkpoint.", "MODEL")],
     data: Data,
     out: Annotated[Path, option("The folder for best.ckpt and last.ckpt.", "DIR", "-o", "--out")],
     **options: Any,
@@ -35,10 +31,7 @@ def train(
 @with_options(DataOptions)
 def evaluate(
     models: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="BUNDLE|CHECKPOINT...", help="The models to score, on the same samples."
-        ),
+        list[Path], argument("The models to score, on the same samples.", "BUNDLE|CHECKPOINT...")
     ],
     data: Data,
     danger_zone: Annotated[
@@ -77,22 +70,19 @@ def _print_evaluation(evaluation: "Evaluation") -> None:
 
     results = evaluation.results
     objects = f" with {results[0].objects} objects" if results[0].objects else ""
-    print(
-        f"{results[0].frames} samples of {evaluation.data}{objects}, against {evaluation.against}"
-    )
+    samples = f"{results[0].frames} samples of {evaluation.data}{objects}"
+    print(f"{samples}, against {evaluation.against}")
     rows = [("run by", *(each.runtime for each in results))]
     rows += [("precision", *(each.precision + " (emulated)" * each.emulated for each in results))]
     for name in dict.fromkeys(name for each in results for name in each.scores):
         scores = (each.scores.get(name) for each in results)
-        rows.append(
-            (name, *("-" if score is None else format_score(score, name) for score in scores))
-        )
+        rows.append((name, *("-" if x is None else format_score(x, name) for x in scores)))
     if any(each.objects_lost is not None for each in results):
         lost = ("-" if each.objects_lost is None else str(each.objects_lost) for each in results)
         rows.append(("objects lost against FP32", *lost))
     tables.print_table(rows, ("", *(each.name for each in results)), text_columns=1)
-    if any(each.model.untrained for each in results):
-        tables.warn_if_untrained(next(each.model for each in results if each.model.untrained))
+    if untrained := [each.model for each in results if each.model.untrained]:
+        tables.warn_if_untrained(untrained[0])
 
 
 COMMANDS = {"train": train, "eval": evaluate}

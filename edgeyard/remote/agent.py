@@ -16,7 +16,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -192,9 +191,8 @@ def run(command: list[str], environment: dict[str, str], folder: Path) -> tuple[
             process.wait()
         finally:
             process.terminate()
-            deadline = time.monotonic() + STOPPING_S
-            while process.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.05)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(STOPPING_S)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         printed.seek(0)

@@ -34,9 +34,8 @@ def distributions(runs: Sequence[LabelledResult]) -> Plot:
     for index, (floor, run, total) in enumerate(zip(floors, runs, totals, strict=True)):
         counts, _ = np.histogram(total.clip(edges[0], edges[-1]), edges)
         heights = floor + 0.8 * np.pad(np.repeat(counts / counts.max(), 2), 1)
-        plot.line(
-            zip(np.repeat(edges, 2), heights, strict=True), f"solid {colour(index)}", run.label
-        )
+        outline = zip(np.repeat(edges, 2), heights, strict=True)
+        plot.line(outline, f"solid {colour(index)}", run.label)
         latency = run.result.latency_ms["total"]
         for name, ms, style in (("p50", latency.p50, "mark"), ("p99", latency.p99, "mark dashed")):
             plot.line([(ms, floor - 0.1), (ms, floor + 0.3)], style, f"{name} {ms:.3f} ms")
@@ -80,9 +79,7 @@ def power(runs: Sequence[LabelledResult]) -> Plot | None:
     plot = Plot("Power over time", x, Axis.spanning("Watts", [0, watts.max()]))
     for index, series in readings.items():
         spans = np.array_split(series, min(len(series), _MOST_READINGS))
-        plot.line(
-            (span.mean(axis=0) for span in spans), f"curve {colour(index)}", runs[index].label
-        )
+        plot.line((x.mean(axis=0) for x in spans), f"curve {colour(index)}", runs[index].label)
         plot.legend.append((colour(index), runs[index].label))
     return plot
 
@@ -121,9 +118,8 @@ def verdict_trend(series: Sequence[Verdict]) -> Plot:
     values = [(_percent(ratio), _percent(low), _percent(high)) for ratio, low, high in bounds]
     latest, margin = series[-1], 100 * series[-1].margin
     title = f"{latest.candidate.name} against {latest.baseline.name}"
-    plot = _trend(
-        title, "Change in latency, %", [x.environment for x in series], values, "c0", margin
-    )
+    machines = [verdict.environment for verdict in series]
+    plot = _trend(title, "Change in latency, %", machines, values, "c0", margin)
     plot.line([(plot.x.start, margin), (plot.x.end, margin)], "mark dashed")
     plot.legend = [("band c0", "Interval"), ("mark dashed", "Margin")]
     return plot

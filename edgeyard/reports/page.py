@@ -29,25 +29,20 @@ def report(*results: result_files.PathLike, out: result_files.PathLike) -> Path:
 
 
 def _as_page(results: ResultSet) -> str:
-    templates = jinja2.Environment(
+    jinja = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals |= {
-        "charts": charts,
-        "verdict_text": verdict_text,
-        "columns": columns,
-        "parts": _parts,
-    }
-    templates.filters["as_score"] = format_score
+    jinja.globals.update(charts=charts, verdict_text=verdict_text, columns=columns, parts=_parts)
+    jinja.filters["as_score"] = format_score
     run_series, verdict_series = results.run_series, results.verdict_series
     trends = [charts.latency_trend(x, index) for index, x in enumerate(run_series) if len(x) > 1]
     runs = [series[-1] for series in run_series]
     scores, notes = join_scores(runs, results.evaluations)
-    return templates.get_template("page.html").render(
+    return jinja.get_template("page.html").render(
         version=edgeyard.__version__,
         untrained=UNTRAINED,
         environments=results.environments,

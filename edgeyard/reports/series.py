@@ -72,9 +72,8 @@ def join_scores(
     bundles = [BundleIdentity.of(run.result) for run in runs]
     charts: ScoresByChart = defaultdict(dict)
     notes = []
-    for titled in _grouped(
-        [(x.against, x.data) for x in evaluations.values()], _titled(evaluations)
-    ):
+    keys = [(x.against, x.data) for x in evaluations.values()]
+    for titled in _grouped(keys, _titled(evaluations)):
         rows = [(title, row) for title, evaluation in titled for row in evaluation.results]
         for index, bundle in enumerate(bundles):
             ours, note = scores_of(bundle, [row for _, row in rows], bundles)

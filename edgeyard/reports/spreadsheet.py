@@ -9,6 +9,7 @@ from edgeyard.data.tables import inert
 from edgeyard.reports.series import ResultSet
 
 Row = dict[str, object]
+_MACHINE = {"time", "git_commit", "hardware", "power_mode"}
 _IDENTITY = {"bundle", "bundle_id", "graph_sha256", "target", "precision", "runtime", "threads"}
 
 
@@ -24,23 +25,17 @@ def as_csv(results: ResultSet) -> str:
 
 
 def _start(kind: str, machine: Environment) -> Row:
-    return {"kind": kind} | machine.model_dump(
-        include={"time", "git_commit", "hardware", "power_mode"}
-    )
+    return {"kind": kind} | machine.model_dump(include=_MACHINE)
 
 
 def _rows(results: ResultSet) -> Iterator[Row]:
     for run in results.runs:
-        result = run.result
+        result, stages = run.result, run.result.latency_ms.items()
         yield (
             _start("bench", run.environment)
             | result.model_dump(include=_IDENTITY | {"fps", "throughput_fps", "peak_memory_mb"})
             | {"untrained": result.model.untrained, "throttled": result.thermal.throttled}
-            | {
-                f"{stage}_{name}_ms": ms
-                for stage, latency in result.latency_ms.items()
-                for name, ms in latency
-            }
+            | {f"{stage}_{name}_ms": ms for stage, each in stages for name, ms in each}
             | (result.power.model_dump(exclude={"series"}) if result.power else {})
         )
     for evaluation in results.evaluations.values():
@@ -49,9 +44,7 @@ def _rows(results: ResultSet) -> Iterator[Row]:
                 {"kind": "eval", "bundle": scored.name}
                 | {"data": evaluation.data, "against": evaluation.against}
                 | {"untrained": scored.model.untrained}
-                | scored.model_dump(
-                    include={"bundle_id", "graph_sha256", "precision", "emulated", "frames"}
-                )
+                | scored.model_dump(include=_IDENTITY - {"runtime"} | {"emulated", "frames"})
                 | {f"score_{name}": score for name, score in scored.scores.items()}
             )
     for verdict in results.verdicts:

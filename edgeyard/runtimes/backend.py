@@ -33,23 +33,6 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class DeviceFacts:
-    """What an accelerator reports about itself."""
-
-    name: str
-    memory_mb: float | None = None
-    link_speed: str | None = None
-    temperature_c: float | None = None
-    # Further fields of a result's `Device`.
-    stored: Mapping[str, Any] = field(default_factory=dict)
-
-    def record(self) -> dict[str, Any]:
-        """The fields of a result's `Device`."""
-        common = ("name", "memory_mb", "link_speed", "temperature_c")
-        return {name: getattr(self, name) for name in common} | dict(self.stored)
-
-
-@dataclass(frozen=True)
 class Kernel:
     """One of a runtime's own layers."""
 
@@ -80,9 +63,9 @@ class Backend(ABC):
         """The device's newest camera frame, as uint8 RGB, each time that one is asked for."""
         raise InputError("This runner has no camera. Load a camera's bundle with camera=True.")
 
-    def device_facts(self) -> DeviceFacts | None:
-        """None for a runtime that uses the CPU."""
-        return None
+    def device_facts(self) -> dict[str, Any]:
+        """Its accelerator, as fields of a result's `Device`. Empty for a runtime on the CPU."""
+        return {}
 
     def layer_times(self, feeds: Tensors, runs: int) -> dict[Kernel, float]:
         """Milliseconds for each layer over `runs` calls, if the target `has_profiler`."""
@@ -108,11 +91,7 @@ def usable_cores() -> int:
 def cpu_info(*fields: str) -> str:
     """The first of these that Linux lists for the processor, or else its architecture."""
     listing = Path("/proc/cpuinfo")
-    pairs = (
-        (line.partition(":") for line in listing.read_text().splitlines())
-        if listing.exists()
-        else ()
-    )
-    return next(
-        (text.strip() for name, _, text in pairs if name.strip() in fields), platform.machine()
-    )
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    pairs = (line.partition(":") for line in lines)
+    found = (text.strip() for name, _, text in pairs if name.strip() in fields)
+    return next(found, platform.machine())

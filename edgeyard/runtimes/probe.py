@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from edgeyard.bundle import PROBE, Bundle, Tensors
+from edgeyard.errors import VerificationError
 from edgeyard.runtimes.backend import Backend
 from edgeyard.tasks.metrics import agreement
 
@@ -49,3 +50,12 @@ def probe_problem(
     actual = mean_of([*map(backend.infer, dithered(feeds, runs))])
     rules = rules or agreement.rules_of(manifest.outputs)
     return agreement.disagreement(actual, expected, manifest.tolerance, rules)
+
+
+def require_probe(backend: Backend, bundle: Bundle, done: str) -> None:
+    """Refuse to measure a backend whose answers are wrong. `done` is a word such as "timed"."""
+    if problem := probe_problem(backend, bundle):
+        raise VerificationError(
+            f"{bundle.path} does not match its probe, so it was not {done}: {problem}. "
+            "Export it again on this machine to find the cause."
+        )

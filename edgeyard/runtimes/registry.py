@@ -16,6 +16,7 @@ GROUP = "edgeyard.targets"
 # Parameters that the command line adds to a command after its options.
 _RESERVED = {"context", "host"}
 Answer = TypeVar("Answer")
+_loaded: dict[str, Target] = {}
 
 
 @cache
@@ -34,21 +35,16 @@ def require_installed() -> None:
         )
 
 
-@cache
-def _loaded() -> dict[str, Target]:
-    return {}
-
-
 def get_target(name: str) -> Target:
     """The target of that name. No other is imported."""
-    if name not in _loaded():
+    if name not in _loaded:
         if name not in registered():
             require_installed()
             raise InputError(
                 f"There is no target '{name}'. Choose from {format_list(registered(), 99)}."
             )
-        _loaded()[name] = _load(*registered()[name])
-    return _loaded()[name]
+        _loaded[name] = _load(*registered()[name])
+    return _loaded[name]
 
 
 def _load(point: EntryPoint, *rivals: EntryPoint) -> Target:

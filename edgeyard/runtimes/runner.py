@@ -65,11 +65,6 @@ def open_backend(bundle: Bundle, settings: Settings, emulate: bool = False) -> B
         ) from error
 
 
-def build(bundle: Bundle, settings: Settings) -> str:
-    """Have the target prepare the bundle for this machine, and return its report."""
-    return target_of(bundle).build(bundle, checked_settings(bundle, settings))
-
-
 def require_finite(task: Task, outputs: Tensors, frame: str | None = None) -> Tensors:
     """Return the outputs, unless they hold NaN or infinity, which decode as class 0 or no box.
 

@@ -85,7 +85,7 @@ def test_a_layer_norm_of_a_matrix_compiles(tmp_path):
 
 def test_the_importer_catches_a_graph_that_it_misreads(tmp_path, monkeypatch):
     # At opset 18 the axes are an input, which this compiler ignores with only a warning.
-    monkeypatch.setitem(registry._loaded(), "oak", dataclasses.replace(TARGET, opset=18))
+    monkeypatch.setitem(registry._loaded, "oak", dataclasses.replace(TARGET, opset=18))
     with pytest.raises(edgeyard.VerificationError, match="compiler's importer"):
         edgeyard.export(
             Lambda(lambda m, x: x - x.mean(1, keepdim=True)), X, out=tmp_path / "b", target="oak"

@@ -32,7 +32,7 @@ def ewasr(ewasr_bundle):
 def test_a_device_is_chosen_by_id_or_address(bundle, oak):
     for address, link in ((fake_oak.ID, "USB SUPER"), ("10.0.0.7", "Ethernet")):
         with edgeyard.load(bundle, device=address) as runner:
-            assert runner.backend.device_facts().link_speed == link
+            assert runner.backend.device_facts()["link_speed"] == link
     assert oak.addresses == [fake_oak.ID, "10.0.0.7"]
     with pytest.raises(edgeyard.EdgeyardError, match=r"No OAK.*doctor"):
         edgeyard.load(bundle, device="1844301000")

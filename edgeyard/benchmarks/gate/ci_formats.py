@@ -29,9 +29,8 @@ def junit(verdict: Verdict) -> str:
     problems = [problem for _, problem, _ in cases]
     counts = {f"{kind}s": str(problems.count(kind)) for kind in ("failure", "error")}
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        root, "testsuite", counts, name="edgeyard check", tests=str(len(cases))
-    )
+    about = counts | {"name": "edgeyard check", "tests": str(len(cases))}
+    suite = ElementTree.SubElement(root, "testsuite", about)
     for name, problem, message in cases:
         names = {"classname": _printable(verdict.candidate.name), "name": _printable(name)}
         case = ElementTree.SubElement(suite, "testcase", names)

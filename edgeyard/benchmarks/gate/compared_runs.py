@@ -32,16 +32,13 @@ class ComparedRun:
         self.rounds: list[Frames] = []
 
     def _summary(self, **facts: object) -> RunSummary:
-        stages = {}
-        if self.rounds:
-            by_round = [np.percentile(frames, PERCENTILE, axis=0) for frames in self.rounds]
-            stages = dict(zip(STAGES, np.median(by_round, axis=0).tolist(), strict=True))
+        by_round = [np.percentile(frames, PERCENTILE, axis=0) for frames in self.rounds]
+        stages = dict(zip(STAGES, np.median(by_round, axis=0).tolist(), strict=True))
         timing = {"rounds_ms": tuple(map(frame_ms, self.rounds)), "stages_ms": stages}
         loaded = {"runtime": self.loaded.runtime, "threads": self.loaded.threads}
-        named = {
-            x: getattr(self.identity, x) for x in ("name", "bundle_id", "graph_sha256", "precision")
-        }
-        return RunSummary.model_validate(facts | named | timing | loaded)
+        named = ("name", "bundle_id", "graph_sha256", "precision")
+        facts |= {name: getattr(self.identity, name) for name in named}
+        return RunSummary.model_validate(facts | timing | loaded)
 
 
 class LiveRun(ComparedRun):
@@ -67,14 +64,9 @@ class LiveRun(ComparedRun):
 
     def summary(self) -> RunSummary:
         """Its entry in the verdict."""
-        manifest = self.bundle.manifest
-        layers = manifest.layers
-        return self._summary(
-            stored=False,
-            model=manifest.model,
-            nodes=len(layers) or None,
-            macs=sum(layer.macs for layer in layers) if layers else None,
-        )
+        model, layers = self.bundle.manifest.model, self.bundle.manifest.layers
+        macs = sum(layer.macs for layer in layers) if layers else None
+        return self._summary(stored=False, model=model, nodes=len(layers) or None, macs=macs)
 
 
 class StoredRun(ComparedRun):

@@ -2,12 +2,12 @@
 
 import random
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 
+from edgeyard.benchmarks.gate.timing_process import TimingProcess
 from edgeyard.benchmarks.timing.loop import Duration, Frames, Timings, take_turns
 
 # How long each bundle runs in a round: if its times are steady, and if they are not.
@@ -20,17 +20,7 @@ PERCENTILE = 10
 STEADY = 1.05
 
 
-class RoundTimer(Protocol):
-    """What a round needs of a `TimingProcess`."""
-
-    def load(self) -> None:
-        """Load the bundle."""
-
-    def take_turn(self, timings: Timings) -> None:
-        """Add one turn's frames."""
-
-
-Start = Callable[[], AbstractContextManager[RoundTimer]]
+Start = Callable[[], TimingProcess]
 
 
 def frame_ms(frames: Frames) -> float:

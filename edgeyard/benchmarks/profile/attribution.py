@@ -33,11 +33,8 @@ def modules_of(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[str]:
             if near := unclaimed.intersection(range(last - _LONGEST_FUSION, last)):
                 found[:] = [max(near, key=lambda i: (len(_shared([layers[i], layers[last]])), i))]
                 unclaimed -= set(found)
-    made_from = ([layers[index] for index in found] for found in sources)
-    return [
-        _shared([layer for layer in group if layer.macs] or group) or NO_MODULE
-        for group in made_from
-    ]
+    groups = ([layers[index] for index in found] for found in sources)
+    return [_shared([x for x in group if x.macs] or group) or NO_MODULE for group in groups]
 
 
 def _sources(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[list[int]]:
@@ -59,7 +56,6 @@ def _sources(kernels: Sequence[Kernel], layers: Sequence[Layer]) -> list[list[in
 
 def _shared(layers: Sequence[Layer]) -> str:
     """The innermost module that holds all of these that have one."""
-    paths = [
-        name.replace(".", "/").lstrip("/") for name in set(map(module_of, layers)) - {NO_MODULE}
-    ]
+    names = set(map(module_of, layers)) - {NO_MODULE}
+    paths = [name.replace(".", "/").lstrip("/") for name in names]
     return posixpath.commonpath(paths).replace("/", ".") if paths else ""

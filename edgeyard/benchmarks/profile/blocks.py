@@ -10,10 +10,10 @@ from edgeyard.benchmarks.profile.attribution import module_of, modules_of
 from edgeyard.benchmarks.profile.records import NO_MODULE, Block, Profile, grouped
 from edgeyard.benchmarks.result_files import PathLike
 from edgeyard.benchmarks.timing.loop import time_call
-from edgeyard.bundle import GRAPH, Bundle
-from edgeyard.errors import InputError, PrerequisiteError, VerificationError
+from edgeyard.bundle import Bundle
+from edgeyard.errors import InputError, PrerequisiteError
 from edgeyard.runtimes.backend import Backend, Kernel, Settings
-from edgeyard.runtimes.probe import probe_problem
+from edgeyard.runtimes.probe import require_probe
 from edgeyard.runtimes.runner import checked_settings, open_backend, target_of
 
 log = logging.getLogger("edgeyard")
@@ -66,13 +66,8 @@ def profile(
             parts.append(Block(name=name, ms=ms, slowest_ms=ms))
     return Profile(
         environment=environment(),
-        bundle=opened.name,
-        bundle_id=manifest.id,
-        model=manifest.model,
-        graph_sha256=manifest.files[GRAPH],
-        target=manifest.target,
-        precision=manifest.precision,
         modules=tuple(sorted(grouped(parts), key=lambda block: block.name == NO_MODULE)),
+        **Profile.fields_of(opened),
         **how,
     )
 
@@ -81,11 +76,7 @@ def _time_layers(
     backend: Backend, bundle: Bundle, runs: int | None
 ) -> tuple[int, dict[Kernel, float]]:
     """The number of runs, and each layer's milliseconds. The probe serves as the warm-up."""
-    if problem := probe_problem(backend, bundle):
-        raise VerificationError(
-            f"{bundle.path} does not match its probe, so it was not profiled: {problem}. "
-            "Export it again on this machine to find the cause."
-        )
+    require_probe(backend, bundle, "profiled")
     feeds = bundle.probe()[0]
     fitting = int(TIMING_MS / time_call(lambda: backend.infer(feeds))[0])
     runs = runs or min(max(fitting, FEWEST_RUNS), MOST_RUNS)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from pydantic import Field, NonNegativeInt
 
 from edgeyard.benchmarks.result_files import ResultFile
-from edgeyard.benchmarks.results import Amount, Environment
+from edgeyard.benchmarks.results import Amount, Environment, Measured
 from edgeyard.errors import InputError, format_list
-from edgeyard.manifest import Origin, Record
+from edgeyard.manifest import Record
 
 # For work that the runtime adds, such as changes of layout, and for the top module's own nodes.
 NO_MODULE = "(no module)"
@@ -29,17 +29,11 @@ class Block(Record):
     stages_off_engine: NonNegativeInt | None = None
 
 
-class Profile(ResultFile):
+class Profile(Measured, ResultFile):
     """A bundle's profile, module by module."""
 
     format: str = "edgeyard-profile"
     environment: Environment
-    bundle: str
-    model: Origin
-    bundle_id: str | None = None
-    graph_sha256: str
-    target: str
-    precision: str
     runtime: str | None = None
     threads: int | None = None
     runs: int = 0

@@ -16,10 +16,9 @@ from edgeyard.benchmarks.timing.loop import (
 )
 from edgeyard.benchmarks.timing.startup import example_inputs
 from edgeyard.benchmarks.timing.sustained import SustainedLoad
-from edgeyard.bundle import GRAPH
-from edgeyard.errors import PrerequisiteError, VerificationError
+from edgeyard.errors import PrerequisiteError
 from edgeyard.options import Size
-from edgeyard.runtimes.probe import probe_problem
+from edgeyard.runtimes.probe import require_probe
 from edgeyard.runtimes.runner import Runner
 
 log = logging.getLogger("edgeyard")
@@ -34,11 +33,7 @@ class BundleTimer:
     """Times a runner on a generated frame, once it has matched its probe."""
 
     def __init__(self, runner: Runner, frame_size: Size | None) -> None:
-        if problem := probe_problem(runner.backend, runner.bundle):
-            raise VerificationError(
-                f"{runner.bundle.path} does not match its probe, so it was not timed: {problem}. "
-                "Export it again on this machine to find the cause."
-            )
+        require_probe(runner.backend, runner.bundle, "timed")
         inputs = self._inputs = example_inputs(runner, frame_size)
         self.runner, self._monitor = runner, ThermalMonitor()
         self.size = inputs["image"].shape[:2] if runner.manifest.task else None
@@ -71,18 +66,13 @@ class BundleTimer:
 
     def result(self, timings: Timings) -> BenchResult:
         """The result for those frames, with latency only."""
-        manifest, backend = self.runner.manifest, self.runner.backend
+        backend = self.runner.backend
         stages = dict(zip(STAGES, timings.frames.T, strict=True))
         total = np.sum(list(stages.values()), axis=0)
         if (static := self._time_static_stage()) is not None:
             stages[STATIC] = static
         return BenchResult(
-            bundle=self.runner.bundle.name,
-            bundle_id=manifest.id,
-            model=manifest.model,
-            graph_sha256=manifest.files[GRAPH],
-            target=manifest.target,
-            precision=manifest.precision,
+            **BenchResult.fields_of(self.runner.bundle),
             runtime=backend.description,
             threads=backend.threads,
             frame_size=self.size,
@@ -104,7 +94,7 @@ class BundleTimer:
     def device(self) -> Device | None:
         """What the backend knows of its accelerator, without times. None on a CPU."""
         facts = self.runner.backend.device_facts()
-        return None if facts is None else Device(**facts.record())
+        return Device(**facts) if facts else None
 
     def _time_device(self, runs: int, missing: dict[str, str]) -> Device | None:
         backend, feeds = self.runner.backend, self.runner.preprocess(self._inputs)

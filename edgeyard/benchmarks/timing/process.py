@@ -4,7 +4,7 @@ import logging
 import os
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ _ENVIRONMENT = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 _CLOSING_S, _STDERR = 30, 2
 
 
-class FreshProcess:
+class FreshProcess(AbstractContextManager):
     """A Python process that will load `bundle`. It starts at once, and ends with the `with` block.
 
     The first request is a function and its arguments. The function is called there, with the
@@ -61,9 +61,6 @@ class FreshProcess:
         if isinstance(answer, Exception):
             raise answer
         return answer
-
-    def __enter__(self) -> Any:
-        return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         self._connection.close()

@@ -79,9 +79,8 @@ def cost(node: ir.Node) -> float:
         return 1
     written = sum(elements(value) for value in node.outputs)
     read = written if op_type(node) in _PICKS else sum(elements(value) for value in operands(node))
-    traffic = (
-        MACS_PER_ELEMENT * (read + written) * (SHUFFLE if op_type(node) == "DepthToSpace" else 1)
-    )
+    moves = SHUFFLE if op_type(node) == "DepthToSpace" else 1
+    traffic = MACS_PER_ELEMENT * (read + written) * moves
     lesser, greater = sorted((_arithmetic(node), traffic))
     total = greater + NOT_OVERLAPPED * lesser + MACS_PER_NODE
     return total * STATIC_SHARE if is_static(node.outputs[0]) else total

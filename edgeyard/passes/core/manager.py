@@ -83,9 +83,7 @@ class PassManager:
         """
         start = len(self.records)
         try:
-            ir.passes.PassManager([_RecordedPass(self, step) for step in passes], rounds)(
-                self.model
-            )
+            ir.passes.PassManager([_RecordedPass(self, x) for x in passes], rounds)(self.model)
         except ir.passes.PassError as wrapper:
             # onnx_ir wraps an error once for the round and once for the pass.
             error: BaseException = wrapper

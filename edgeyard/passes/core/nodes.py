@@ -43,11 +43,6 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return default if found is None else found.value
 
 
-def attributes(node: ir.Node) -> dict[str, Any]:
-    """A copy of the node's attributes, to pass to a new node."""
-    return dict(node.attributes)
-
-
 def operand(node: ir.Node, index: int) -> ir.Value:
     """An input that the operator requires."""
     value = node.inputs[index]

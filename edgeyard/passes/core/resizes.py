@@ -8,7 +8,6 @@ import onnx_ir as ir
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.nodes import (
     attribute,
-    attributes,
     constant,
     dims,
     op_type,
@@ -69,9 +68,9 @@ class Upsampling:
     def apply(self, edit: Editor, small: ir.Value) -> ir.Value:
         """Draft the same upsampling of another tensor of the same spatial size."""
         if self._scales() is not None:
-            return edit("Resize", small, None, self.node.inputs[2], **attributes(self.node))
+            return edit("Resize", small, None, self.node.inputs[2], **self.node.attributes)
         sizes = [*dims(small)[:2], *self.after]
-        return edit("Resize", small, None, None, sizes, **attributes(self.node))
+        return edit("Resize", small, None, None, sizes, **self.node.attributes)
 
     def _scales(self) -> tuple[float, ...] | None:
         scales = None if optional(self.node, 3) else constant(optional(self.node, 2))

@@ -33,9 +33,9 @@ def _is_per_pixel(node: ir.Node, upsampled: list[ir.Value]) -> bool:
         return False
     if op_type(node) in REDUCTIONS:
         return reduced_axes(node) == [1] and bool(attribute(node, "keepdims", 1))
-    return (
-        is_pointwise_conv(node) if op_type(node) == "Conv" else not attribute(node, "training_mode")
-    )
+    if op_type(node) == "Conv":
+        return is_pointwise_conv(node)
+    return not attribute(node, "training_mode")
 
 
 def _is_affine(node: ir.Node, upsampled: list[ir.Value]) -> bool:

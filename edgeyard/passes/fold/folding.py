@@ -47,9 +47,7 @@ def apply_folds(manager: PassManager) -> None:
 
 def editable(proto: onnx.ModelProto) -> ir.Model:
     """Load a model for the passes: functions inlined, weights constant, opset 13 or later."""
-    opset = next(
-        (entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), 0
-    )
+    opset = next((x.version for x in proto.opset_import if x.domain in ("", "ai.onnx")), 0)
     if not opset or not proto.graph.output:
         raise InputError("The ONNX model has no opset or no outputs. Export it again.")
     proto = with_dynamic_dims(proto)
@@ -77,9 +75,8 @@ def with_dynamic_dims(proto: onnx.ModelProto) -> onnx.ModelProto:
 
     def unknown(graph: onnx.GraphProto) -> list[onnx.TensorShapeProto.Dimension]:
         weights = {tensor.name for tensor in graph.initializer}
-        values = (
-            x for x in (*graph.input, *graph.output, *graph.value_info) if x.name not in weights
-        )
+        declared = (*graph.input, *graph.output, *graph.value_info)
+        values = (x for x in declared if x.name not in weights)
         sizes = (size for value in values for size in value.type.tensor_type.shape.dim)
         return [size for size in sizes if size.HasField("dim_value") and size.dim_value < 1]
 

@@ -185,9 +185,8 @@ def _collapse_two_addends(walk: Walk, node: ir.Node) -> bool:
     side_of = [index for index, side in enumerate(sides) for _ in side]
     for first, second in itertools.combinations(range(len(addends)), 2):
         pair = (addends[first], addends[second])
-        region = side_of[first] != side_of[second] and next(
-            walk.regions(*(x for _, x in pair)), None
-        )
+        apart = side_of[first] != side_of[second]
+        region = apart and next(walk.regions(*(x for _, x in pair)), None)
         if not region or not _has_kernel(region[1]):
             continue
         try:
@@ -206,10 +205,8 @@ def _collapse_two_addends(walk: Walk, node: ir.Node) -> bool:
 
 
 def _signed_inputs(node: ir.Node, sign: int) -> list[Addend]:
-    return [
-        (-sign if index and op_type(node) == "Sub" else sign, value)
-        for index, value in enumerate(operands(node))
-    ]
+    later = -sign if op_type(node) == "Sub" else sign
+    return [(later if index else sign, value) for index, value in enumerate(operands(node))]
 
 
 def _addends(layout: Layout, sign: int, value: ir.Value) -> list[Addend]:
@@ -263,10 +260,8 @@ def _used_outside(nodes: list[ir.Node]) -> list[ir.Node]:
 
 def _shared_layer(nodes: list[ir.Node]) -> ir.Node | None:
     """A node, from the first layer on, that folding would duplicate because others read it."""
-    first = next(
-        (index for index, node in enumerate(nodes) if op_type(node) in WEIGHTED), len(nodes)
-    )
-    return next(iter(_used_outside(nodes[first:])), None)
+    onwards = itertools.dropwhile(lambda node: op_type(node) not in WEIGHTED, nodes)
+    return next(iter(_used_outside(list(onwards))), None)
 
 
 def _why_costlier(walk: Walk, nodes: list[ir.Node]) -> str | None:
@@ -275,16 +270,11 @@ def _why_costlier(walk: Walk, nodes: list[ir.Node]) -> str | None:
         return None
     if shared := _used_outside(nodes):
         return f"the {op_type(shared[0])}'s output is also used elsewhere"
-    if len(nodes) == 2 and op_type(last) == "Add" and op_type(nodes[0]) in WEIGHTED:
-        step = walk.read(last)
-        if step is not None:
-            return (
-                None
-                if op_type(nodes[0]) == "MatMul"
-                else "the added constant varies over the feature map, so it cannot be a bias"
-            )
-    conv = walk.read(last)
-    if conv and conv.padded_axes.any() and all(map(_is_elementwise, earlier)):
+    step, first = walk.read(last), op_type(nodes[0])
+    if len(nodes) == 2 and op_type(last) == "Add" and first in WEIGHTED and step is not None:
+        varies = "the added constant varies over the feature map, so it cannot be a bias"
+        return None if first == "MatMul" else varies
+    if step and step.padded_axes.any() and all(map(_is_elementwise, earlier)):
         return BORDER_SHIFT
     return COSTLIER
 

@@ -7,7 +7,6 @@ from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Refusal, node_pass
 from edgeyard.passes.core.nodes import (
     attribute,
-    attributes,
     constant,
     has_constant_weights,
     kernel_size,
@@ -43,7 +42,7 @@ def sibling_convs(edit: Editor, node: ir.Node) -> None:
         np.zeros(len(weight)) if (bias := constant(optional(conv, 2))) is None else bias
         for conv, weight in zip(siblings, weights, strict=True)
     ]
-    merged = edit("Conv", x, np.concatenate(weights), np.concatenate(biases), **attributes(node))
+    merged = edit("Conv", x, np.concatenate(weights), np.concatenate(biases), **node.attributes)
     parts = edit.several(len(siblings), "Split", merged, [len(bias) for bias in biases], axis=1)
     if not edit.replace_if_cheaper({c.outputs[0]: y for c, y in zip(siblings, parts, strict=True)}):
         raise Refusal("splitting the merged output would cost more than reading the input again")

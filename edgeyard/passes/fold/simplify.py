@@ -7,7 +7,6 @@ from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import node_pass
 from edgeyard.passes.core.nodes import (
     attribute,
-    attributes,
     constant,
     dims,
     op_type,
@@ -88,7 +87,7 @@ def _global_pool(edit: Editor, node: ir.Node) -> ir.Value | None:
 
 def _simplify_resize(edit: Editor, node: ir.Node) -> ir.Value | None:
     before, after = static_dims(operand(node, 0)), static_dims(node.outputs[0])
-    settings = attributes(node)
+    settings = dict(node.attributes)
     stretches = attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
     if not (before and after and stretches):
         return None

@@ -7,7 +7,6 @@ from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Refusal, node_pass
 from edgeyard.passes.core.nodes import (
     attribute,
-    attributes,
     constant,
     dims,
     has_constant_weights,
@@ -62,9 +61,9 @@ def _draft(edit: Editor, conv: ir.Node, parts: list[ir.Value], plan: list[list[i
             x = edit("Concat", *(parts[index] for index in group), axis=1)
         up = _upsampling(conv, x)
         if up is None:
-            y = edit("Conv", x, weight, bias, **attributes(conv))
+            y = edit("Conv", x, weight, bias, **conv.attributes)
         elif is_pointwise_conv(conv):
-            y = up.apply(edit, edit("Conv", up.small, weight, bias, **attributes(conv)))
+            y = up.apply(edit, edit("Conv", up.small, weight, bias, **conv.attributes))
         else:
             y = upsampled_convs.draft(edit, up, weight, constant(bias))
         bias, total = None, y if total is None else edit("Add", total, y)

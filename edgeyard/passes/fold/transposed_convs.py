@@ -7,7 +7,6 @@ from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import node_pass
 from edgeyard.passes.core.nodes import (
     attribute,
-    attributes,
     constant,
     dims,
     operand,
@@ -31,11 +30,8 @@ def transposed_convs(edit: Editor, node: ir.Node) -> None:
     weight, *bias = (np.asarray(constant(value), np.float64) for value in conv.inputs[1:] if value)
     scale, groups = step.weights().ravel(), attribute(conv, "group", 1)
     # Its weights are (inputs, outputs / groups, ...), the other way round from a Conv's.
-    scaled = weight.reshape(groups, -1, *weight.shape[1:]) * scale.reshape(
-        groups, 1, -1, *[1] * step.axes
-    )
+    factors = scale.reshape(groups, 1, -1, *[1] * step.axes)
+    scaled = (weight.reshape(groups, -1, *weight.shape[1:]) * factors).reshape(weight.shape)
     shift = step.bias.ravel() + scale * sum(bias)
-    folded = edit(
-        "ConvTranspose", operand(conv, 0), scaled.reshape(weight.shape), shift, **attributes(conv)
-    )
+    folded = edit("ConvTranspose", operand(conv, 0), scaled, shift, **conv.attributes)
     edit.replace({node.outputs[0]: folded})

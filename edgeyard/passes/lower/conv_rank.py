@@ -1,5 +1,6 @@
 """Lowering 1-D and 3-D convolutions to 2-D ones."""
 
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -53,12 +54,8 @@ def lower_conv_rank(edit: Editor, node: ir.Node) -> None:
             read = _slices_read(op_type(node), batch, depth, after[2], strides[0], offset)
             picked, bias = edit("Gather", slices, read, axis=0), None if tap else optional(node, 2)
             terms.append(edit(node.op_type, picked, weight[:, :, tap], bias, **settings))
-        y = terms[0]
-        for term in terms[1:]:
-            y = edit("Add", y, term)
-        y = edit(
-            "Transpose", edit("Reshape", y, [batch, after[2], after[1], -1]), perm=[0, 2, 1, 3]
-        )
+        y = edit("Reshape", reduce(partial(edit, "Add"), terms), [batch, after[2], after[1], -1])
+        y = edit("Transpose", y, perm=[0, 2, 1, 3])
     edit.replace({node.outputs[0]: edit("Reshape", y, list(after))})
 
 

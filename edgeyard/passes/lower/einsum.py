@@ -25,13 +25,10 @@ class Term(NamedTuple):
 def lower_einsum(edit: Editor, node: ir.Node) -> None:
     """Contract the operands from left to right, each pair as one batched MatMul."""
     written, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
-    terms = [
-        Term(
-            value,
-            labels.replace("...", _ELLIPSIS[len(_ELLIPSIS) + len(labels) - 3 - len(dims(value)) :]),
-        )
-        for value, labels in zip(operands(node), written.split(","), strict=True)
-    ]
+    terms = []
+    for value, labels in zip(operands(node), written.split(","), strict=True):
+        unused = len(_ELLIPSIS) + len(labels) - 3 - len(dims(value))
+        terms.append(Term(value, labels.replace("...", _ELLIPSIS[unused:])))
     every = "".join(term.labels for term in terms)
     spread = "".join(label for label in _ELLIPSIS if label in every)
     once = sorted(label for label in every if every.count(label) == 1 and label not in spread)
@@ -64,10 +61,8 @@ def _arranged(edit: Editor, term: Term, labels: str) -> ir.Value:
 
 
 def _product(edit: Editor, left: Term, right: Term, needed: str, sizes: dict[str, int]) -> Term:
-    left, right = (
-        _summed(edit, left, needed + right.labels),
-        _summed(edit, right, needed + left.labels),
-    )
+    for_left, for_right = needed + right.labels, needed + left.labels
+    left, right = _summed(edit, left, for_left), _summed(edit, right, for_right)
     batch = "".join(label for label in left.labels if label in right.labels and label in needed)
     inner = "".join(label for label in left.labels if label not in needed)
     rows = "".join(label for label in left.labels if label not in right.labels)
@@ -77,10 +72,7 @@ def _product(edit: Editor, left: Term, right: Term, needed: str, sizes: dict[str
         shape = [math.prod(sizes[label] for label in group) for group in groups]
         return edit("Reshape", _arranged(edit, term, "".join(groups)), shape)
 
-    product = edit(
-        "MatMul", matrices(left, batch, rows, inner), matrices(right, batch, inner, columns)
-    )
+    pair = matrices(left, batch, rows, inner), matrices(right, batch, inner, columns)
     labels = batch + rows + columns
-    return Term(
-        edit("Reshape", product, np.array([sizes[label] for label in labels], np.int64)), labels
-    )
+    shape = np.array([sizes[label] for label in labels], np.int64)
+    return Term(edit("Reshape", edit("MatMul", *pair), shape), labels)

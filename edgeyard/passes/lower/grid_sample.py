@@ -16,10 +16,8 @@ def lower_grid_sample(edit: Editor, node: ir.Node) -> None:
     if not shape or not result or len(shape) != 4 or "cubic" in mode or padding == "reflection":
         return
     grid = edit("Reshape", operand(node, 1), [shape[0], result[2] * result[3], 2])
-    coordinates = []
-    for unit, size in zip(
-        edit.several(2, "Split", grid, [1, 1], axis=2), shape[:1:-1], strict=True
-    ):
+    coordinates, units = [], edit.several(2, "Split", grid, [1, 1], axis=2)
+    for unit, size in zip(units, shape[:1:-1], strict=True):
         span = size - 1 if attribute(node, "align_corners") else size
         position = edit("Add", edit("Mul", unit, span / 2), (size - 1) / 2)
         if padding == "border":

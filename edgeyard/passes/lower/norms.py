@@ -6,18 +6,10 @@ from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.nodes import attribute, dims, op_type, operand, optional, reduced_axes
 from edgeyard.passes.core.support import lowering
 
+_NORMALISATIONS = ("LayerNormalization", "LogSoftmax", "RMSNormalization")
 
-@lowering(
-    "decompose norms",
-    {
-        "LayerNormalization",
-        "LogSoftmax",
-        "ReduceL1",
-        "ReduceL2",
-        "ReduceSumSquare",
-        "RMSNormalization",
-    },
-)
+
+@lowering("decompose norms", {*_NORMALISATIONS, "ReduceL1", "ReduceL2", "ReduceSumSquare"})
 def lower_norms(edit: Editor, node: ir.Node) -> None:
     """Replace the operator with its definition.
 

@@ -45,9 +45,8 @@ def lower_opset(target: Target) -> Pass:
         for domain in graph.opset_imports.keys() - domains:
             del graph.opset_imports[domain]
         # Older parsers refuse a newer file format, even where the graph would suit them.
-        model.ir_version = onnx.helper.find_min_ir_version_for(
-            [onnx.helper.make_opsetid("", older)]
-        )
+        imports = [onnx.helper.make_opsetid("", older)]
+        model.ir_version = onnx.helper.find_min_ir_version_for(imports)
         return Changes(rewrites)
 
     return Pass(f"lower to opset {target.opset}", run)

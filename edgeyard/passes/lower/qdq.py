@@ -9,7 +9,6 @@ from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Pass, PassManager, node_pass
 from edgeyard.passes.core.nodes import (
     attribute,
-    attributes,
     constant,
     dims,
     has_constant_weights,
@@ -117,7 +116,7 @@ def _gather_floats(edit: Editor, node: ir.Node) -> None:
         return
     if (table := constant(operand(gather, 0))) is not None:
         floats = (table.astype(np.float64) - params.zero) * params.scale
-        rows = edit("Gather", floats, operand(gather, 1), **attributes(gather))
+        rows = edit("Gather", floats, operand(gather, 1), **gather.attributes)
         edit.replace({node.outputs[0]: rows})
 
 
@@ -142,15 +141,12 @@ def _activations(rules: Int8Rules | None) -> Pass:
         else:
             # The quantiser drops each ReLU and Clip that the range already implies.
             low, high = ((bound - params.zero) * params.scale for bound in params.bounds)
-            y = (
-                edit("Clip", pair[0], low, high)
-                if params.scale.size == 1
-                else edit("Min", edit("Max", pair[0], low), high)
-            )
-        siblings = (
-            [n for n in x.consumers() if op_type(n) == DQ and _pair(n)] if _pair(node) else [node]
-        )
-        edit.replace({sibling.outputs[0]: y for sibling in siblings})
+            if params.scale.size == 1:
+                y = edit("Clip", pair[0], low, high)
+            else:
+                y = edit("Min", edit("Max", pair[0], low), high)
+        siblings = (n for n in x.consumers() if op_type(n) == DQ and _pair(n))
+        edit.replace({each.outputs[0]: y for each in (siblings if _pair(node) else [node])})
         done.update(edit.inserted)
 
     done: set[ir.Node] = set()
@@ -188,15 +184,14 @@ def _weights(rules: Int8Rules | None) -> Pass:
         if rules and rules.signed[0] == "uint8" and in_bytes and per_channel:
             if not is_weight and params.is_int8 and params.dtype == ir.DataType.INT8:
                 # A kernel for Add or Mul takes both operands in one type.
-                unsigned = [
-                    np.asarray(x + 128, np.uint8) for x in (whole + params.zero, params.zero)
-                ]
+                shifted = (whole + params.zero + 128, params.zero + 128)
+                unsigned = [np.asarray(x, np.uint8) for x in shifted]
                 edit.replace({y: edit(DQ, unsigned[0], params.scale, unsigned[1])})
         elif rules and is_weight and in_bytes and np.array_equal(whole, whole.clip(-128, 127)):
             if params.zero.any() or params.dtype != ir.DataType.INT8:
                 zero = np.zeros_like(constant(operand(node, 1)), np.int8)
                 signed = (whole.astype(np.int8), operand(node, 1), zero)
-                edit.replace({y: edit(DQ, *signed, **attributes(node))})
+                edit.replace({y: edit(DQ, *signed, **node.attributes)})
         else:
             edit.replace({y: edit("Identity", whole * params.scale)})
 
@@ -212,7 +207,7 @@ def _scalar_shift(node: ir.Node | None, wanted: str) -> float:
 def _shifts_into_biases(edit: Editor, node: ir.Node) -> None:
     """W·(x - c) = W·x - c·ΣW. The layer then touches its DQ and Q, as INT8 kernels require."""
     x, weight, y = operand(node, 0), operand(node, 1), node.outputs[0]
-    stored, bias, settings = _stored(weight), optional(node, 2), attributes(node)
+    stored, bias, settings = _stored(weight), optional(node, 2), dict(node.attributes)
     if not stored or (bias and not is_constant(bias)):
         return
     floats, source, reader = stored[0] * stored[1].scale, x.producer(), y.consumers()[:1]
@@ -238,9 +233,8 @@ def _shifts_into_biases(edit: Editor, node: ir.Node) -> None:
     if bias:
         shift = shift + attribute(node, "beta", 1.0) * constant(bias)
     settings.pop("beta", None)
-    result = (
-        edit("Add", edit("MatMul", x, weight), shift)
-        if op_type(node) == "MatMul"
-        else edit(node.op_type, x, weight, shift, **settings)
-    )
+    if op_type(node) == "MatMul":
+        result = edit("Add", edit("MatMul", x, weight), shift)
+    else:
+        result = edit(node.op_type, x, weight, shift, **settings)
     edit.replace({reader[0].outputs[0] if after else y: result}, module_of(node))

@@ -15,6 +15,7 @@ from edgeyard.passes.core.building import add_constant
 from edgeyard.passes.core.manager import Changes, Pass
 from edgeyard.passes.core.nodes import attribute, constant, dims, op_type, operand, optional
 from edgeyard.runtimes.operators import DATA_MOVEMENT, DQ, QDQ, Q
+from edgeyard.runtimes.target import operator_set
 
 DYNAMIC_Q = "DynamicQuantizeLinear"
 # For each operator, the indices of its quantised inputs and of its output's scale. A scale and a
@@ -30,15 +31,8 @@ _LAYOUTS: dict[str, tuple[tuple[int, ...], int]] = {
 _BIAS_INDEX = {"QLinearConv": 8, "QGemm": 6}
 _INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
 # These run on the integers themselves, and their results keep the input's scale.
-_MOVES = DATA_MOVEMENT | {
-    "DepthToSpace",
-    "Expand",
-    "MaxPool",
-    "Pad",
-    "Resize",
-    "SpaceToDepth",
-    "Tile",
-}
+_MOVES = DATA_MOVEMENT | operator_set("DepthToSpace Expand MaxPool Pad Resize SpaceToDepth Tile")
+_ON_INTEGERS = _MOVES | {"ArgMax", "Shape"}
 _QUANTISED = frozenset({Q, DQ, DYNAMIC_Q, *_LAYOUTS, *_INTEGER_PRODUCTS})
 
 
@@ -57,10 +51,7 @@ def _run(model: ir.Model) -> Changes:
             _expand(node)
         elif op_type(node) in _INTEGER_PRODUCTS:
             _expand_integer_product(node)
-        elif (
-            op_type(node) in {*_MOVES, "ArgMax", "Shape"}
-            and op_type(operand(node, 0).producer()) == Q
-        ):
+        elif op_type(node) in _ON_INTEGERS and op_type(operand(node, 0).producer()) == Q:
             _move_in_float(node)
     common.NameFixPass()(model)
     return Changes(len(model.graph) - before)

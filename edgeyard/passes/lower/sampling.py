@@ -39,11 +39,8 @@ def sample(
 
     def neighbours(along: Coordinate, size: int) -> list[tuple[ir.Value, ir.Value | None]]:
         """Each neighbour's index in the padded map, clipped to the padding, and its weight."""
-        weights = (
-            [None]
-            if nearest
-            else [edit("Add", edit("Mul", along.fraction, -1.0), 1.0), along.fraction]
-        )
+        fraction = along.fraction
+        weights = [None] if nearest else [edit("Add", edit("Mul", fraction, -1.0), 1.0), fraction]
         return [
             (edit("Clip", edit("Add", along.whole, step + 1.0), 0.0, size + 1.0), weight)
             for step, weight in enumerate(weights)
@@ -54,10 +51,8 @@ def sample(
         for column, column_weight in across:
             points = static_dims(row) or ()
             images = np.broadcast_to(np.arange(batch, dtype=np.float64)[:, None, None], points)
-            indices = edit(
-                "Cast", edit("Concat", images, row, column, axis=2), to=ir.DataType.INT64
-            )
-            term = edit("GatherND", padded, indices)
+            indices = edit("Concat", images, row, column, axis=2)
+            term = edit("GatherND", padded, edit("Cast", indices, to=ir.DataType.INT64))
             if row_weight is not None:
                 term = edit("Mul", term, edit("Mul", row_weight, column_weight))
             total = term if total is None else edit("Add", total, term)

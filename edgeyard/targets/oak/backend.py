@@ -18,7 +18,7 @@ from edgeyard.errors import (
     first_line,
     needs_extra,
 )
-from edgeyard.runtimes.backend import Backend, DeviceFacts, Settings
+from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.probe import probe_problem
 from edgeyard.targets.oak import BLOB, MEMORY_BYTES, SHAVES, OakRunOptions
 from edgeyard.targets.oak.camera import add_camera
@@ -162,16 +162,16 @@ class OakBackend(Backend):
                 frame = self._next(self._frames).getCvFrame()
             yield np.ascontiguousarray(frame[..., ::-1])
 
-    def device_facts(self) -> DeviceFacts:
+    def device_facts(self) -> dict[str, Any]:
         with self._guarded():
             device = self._device
             by_cable = device.getDeviceInfo().protocol != dai.XLinkProtocol.X_LINK_TCP_IP
-            return DeviceFacts(
-                f"{device.getDeviceName()} {device.getDeviceId()}",
-                memory_mb=device.getDdrMemoryUsage().used / 1e6,
-                link_speed=f"USB {device.getUsbSpeed().name}" if by_cable else "Ethernet",
-                temperature_c=device.getChipTemperature().average,
-            )
+            return {
+                "name": f"{device.getDeviceName()} {device.getDeviceId()}",
+                "memory_mb": device.getDdrMemoryUsage().used / 1e6,
+                "link_speed": f"USB {device.getUsbSpeed().name}" if by_cable else "Ethernet",
+                "temperature_c": device.getChipTemperature().average,
+            }
 
     def time_from_camera(self, feeds: Tensors, answers: int) -> tuple[float, float] | None:
         """As the eWaSR paper does: latency with one thread and a queue of one, FPS with two."""

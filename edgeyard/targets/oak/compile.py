@@ -84,23 +84,19 @@ class _Compilation:
             for spec in (*job.bundle.manifest.inputs, *job.bundle.manifest.outputs)
             if spec.name not in unused
         }
+        self._recipe = {"types": self.types, "shaves": job.target.options.shaves, "blob": self.blob}
 
     def _start(self, action: str, **arguments: Any) -> CompilerProcess:
         timeout = self.job.target.options.timeout
         return CompilerProcess(action, self.scratch, timeout, graph=self.graph, **arguments)
-
-    def _start_compiling(self, action: str, **arguments: Any) -> CompilerProcess:
-        shaves = self.job.target.options.shaves
-        return self._start(action, types=self.types, shaves=shaves, blob=self.blob, **arguments)
 
     def offline(self) -> Compiled:
         with needs_extra("oak"):
             importlib.import_module("libusb_package")
         libraries = toolchain.libraries()
         log.info("Compiling the blob")
-        with self._start_compiling(
-            "compile_offline", libraries=libraries, stage_graph=self.stage_graph
-        ) as compiler:
+        files = {"libraries": libraries, "stage_graph": self.stage_graph}
+        with self._start("compile_offline", **files, **self._recipe) as compiler:
             # This fills the seconds in which the compiler only waits for a device.
             checked = self._check_importer(libraries)
             compiler.wait()
@@ -125,15 +121,14 @@ class _Compilation:
             tolerance = self.job.bundle.manifest.tolerance
             return Compiled(checks=(compare(as_imported, [probe], tolerance, "executed", by),))
         except CompileError:
-            return Compiled(
-                not_checked=("how the compiler read the graph (its CPU plugin failed)",)
-            )
+            unchecked = "how the compiler read the graph (its CPU plugin failed)"
+            return Compiled(not_checked=(unchecked,))
 
     def online(self) -> Compiled:
         with needs_extra("blobconverter"):
             importlib.import_module("blobconverter")
         url = self.job.target.options.compiler_url
         log.info("Uploading the model to %s", url or "Luxonis's blobconverter service")
-        with self._start_compiling("compile_online", url=url) as compiler:
+        with self._start("compile_online", url=url, **self._recipe) as compiler:
             compiler.wait()
         return Compiled(facts={"compiler": "blobconverter"})

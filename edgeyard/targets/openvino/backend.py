@@ -141,11 +141,8 @@ class OpenVinoBackend(Backend):
         self.request = compiled.create_infer_request()
         # By position: it renames a tensor that passes straight through, and drops unused inputs.
         names = [spec.name for spec in bundle.manifest.inputs]
-        self._inputs = (
-            names
-            if len(names) == len(compiled.inputs)
-            else [port.any_name for port in compiled.inputs]
-        )
+        whole = len(names) == len(compiled.inputs)
+        self._inputs = names if whole else [port.any_name for port in compiled.inputs]
         self._outputs = [spec.name for spec in bundle.manifest.outputs]
         self._lock = threading.Lock()
 

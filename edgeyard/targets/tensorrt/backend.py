@@ -17,7 +17,7 @@ from edgeyard import storage
 from edgeyard.benchmarks.results import Device
 from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import InputError, PrerequisiteError, VerificationError, first_line
-from edgeyard.runtimes.backend import Backend, DeviceFacts, Kernel, Settings
+from edgeyard.runtimes.backend import Backend, Kernel, Settings
 from edgeyard.runtimes.probe import probe_problem
 from edgeyard.targets.tensorrt import (
     CALIBRATION_CACHE,
@@ -26,12 +26,7 @@ from edgeyard.targets.tensorrt import (
     cuda,
     engine_store,
 )
-from edgeyard.targets.tensorrt.engine_builder import (
-    Dla,
-    build_engine,
-    has_precision_flags,
-    logger_for,
-)
+from edgeyard.targets.tensorrt.engine_builder import build_engine, has_precision_flags, logger_for
 from edgeyard.targets.tensorrt.execution_context import ExecutionContext, failure
 
 log = logging.getLogger("edgeyard")
@@ -114,13 +109,13 @@ class TensorRtBackend(Backend):
                 f"{bundle.path}{f' --dla {self._dla}' if on_dla else ''}"
             )
         log.info("Building an engine, which can take minutes")
-        graph, *calibration = (bundle.file(source).read_bytes() for source in sources)
         engine = build_engine(
             self._trt,
-            graph,
+            bundle.file(sources[0]).read_bytes(),
             manifest.precision,
             manifest.fp32_nodes,
-            dla=None if self._dla is None else Dla(self._dla, *calibration),
+            dla_core=self._dla,
+            calibration=bundle.file(CALIBRATION_CACHE).read_bytes() if by_cache else None,
             timing_cache=engine_store.timing_cache(self._built_for),
         )
         if not self._activate(engine):
@@ -140,9 +135,8 @@ class TensorRtBackend(Backend):
         if self._engine is None:
             return False
         # A CUDA graph cannot hold work for the DLA.
-        contexts = [
-            self._new_context(self._owned, graph=self._dla is None) for _ in range(self.contexts)
-        ]
+        graph = self._dla is None
+        contexts = [self._new_context(self._owned, graph) for _ in range(self.contexts)]
         self._memory_mb = max(0, free - self._gpu.free_bytes()) / 1e6
         self._idle.get()
         for execution in contexts:
@@ -166,10 +160,8 @@ class TensorRtBackend(Backend):
     def infer(self, feeds: Tensors) -> dict[str, np.ndarray]:
         with self._idle_context() as execution:
             execution.run(feeds)
-            specs = self._bundle.manifest.outputs
-            return {
-                spec.name: execution.outputs[spec.name].host.astype(spec.dtype) for spec in specs
-            }
+            outputs, specs = execution.outputs, self._bundle.manifest.outputs
+            return {spec.name: outputs[spec.name].host.astype(spec.dtype) for spec in specs}
 
     def stage_times(self, feeds: Tensors, runs: int) -> dict[str, list[float]]:
         with self._idle_context() as execution:
@@ -194,16 +186,16 @@ class TensorRtBackend(Backend):
             for name, ms in totals.items()
         }
 
-    def device_facts(self) -> DeviceFacts:
+    def device_facts(self) -> dict[str, Any]:
+        facts = {"name": self._gpu.name, "memory_mb": self._memory_mb}
         if self._dla is None:
-            return DeviceFacts(self._gpu.name, self._memory_mb)
+            return facts
         with self._idle_context():
             inspector = self._engine.create_engine_inspector()
             listing = inspector.get_engine_information(self._trt.LayerInformationFormat.JSON)
         layers = json.loads(listing)["Layers"]
         fell_back = tuple(x["Name"] for x in layers if x["LayerType"] not in _NOT_FALLBACK)
-        stored = {"dla_core": self._dla, "fell_back": fell_back}
-        return DeviceFacts(self._gpu.name, self._memory_mb, stored=stored)
+        return facts | {"dla_core": self._dla, "fell_back": fell_back}
 
     def close(self) -> None:
         for _ in range(self.contexts):  # waits for the calls in progress
@@ -234,4 +226,4 @@ def build_ahead(bundle: Bundle, settings: Settings) -> str:
                 "be written. Set EDGEYARD_CACHE to a folder that can."
             )
         ready = f"{backend.engine_path} is ready for {backend.description}"
-        return "\n".join([ready, *device_notes(Device(**backend.device_facts().record()))])
+        return "\n".join([ready, *device_notes(Device(**backend.device_facts()))])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -32,15 +31,6 @@ def logger_for(trt: ModuleType) -> Any:
     return Logger()
 
 
-@dataclass(frozen=True)
-class Dla:
-    """The DLA core to build for."""
-
-    core: int
-    # INT8 scales by tensor name, for the releases whose DLA takes no Q/DQ nodes.
-    calibration: bytes | None = None
-
-
 def has_precision_flags(trt: ModuleType) -> bool:
     """Whether it has the FP16 and INT8 flags, as 8.6 and 10 do. Their DLA builds need those."""
     return hasattr(trt.BuilderFlag, "FP16")
@@ -52,19 +42,22 @@ def build_engine(
     precision: str,
     fp32_nodes: Collection[str] = (),
     configure: Callable[[Any], None] | None = None,
-    dla: Dla | None = None,
+    dla_core: int | None = None,
+    calibration: bytes | None = None,
     timing_cache: Path | None = None,
 ) -> bytes:
-    """Parse and build an ONNX graph. `configure` may change the builder's config last."""
-    logger = logger_for(trt)
+    """Parse and build an ONNX graph. `configure` may change the builder's config last.
+
+    `calibration` holds INT8 scales by tensor name, for the releases whose DLA takes no Q/DQ nodes.
+    """
+    logger, dla = logger_for(trt), dla_core is not None
     logger.errors, logger.kernels = [], []
     builder = trt.Builder(logger)
     flags = trt.NetworkDefinitionCreationFlag
     # 8.6 has no strong typing, and 11 has nothing else.
     typed = hasattr(flags, "STRONGLY_TYPED") and not (dla and has_precision_flags(trt))
-    network = builder.create_network(
-        1 << int(flags.STRONGLY_TYPED if typed else flags.EXPLICIT_BATCH)
-    )
+    flag = flags.STRONGLY_TYPED if typed else flags.EXPLICIT_BATCH
+    network = builder.create_network(1 << int(flag))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse(graph):
         problems = [first_line(str(parser.get_error(index))) for index in range(parser.num_errors)]
@@ -81,20 +74,18 @@ def build_engine(
             config.set_flag(trt.BuilderFlag.INT8)
         _pin_to_fp32(trt, network, config, fp32_nodes)
     if dla:
-        config.default_device_type, config.DLA_core = trt.DeviceType.DLA, dla.core
+        config.default_device_type, config.DLA_core = trt.DeviceType.DLA, dla_core
         config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # records where layers run
-        if dla.calibration:
-            config.int8_calibrator = _calibrator(trt, dla.calibration)
+        if calibration:
+            config.int8_calibrator = _calibrator(trt, calibration)
     if configure:
         configure(config)
     timings = _attach_timings(config, timing_cache) if timing_cache else None
     engine = builder.build_serialized_network(network, config)
     if engine is None:
-        raise CompileError(
-            f"TensorRT {trt.__version__} built no engine: "
-            f"{format_list(map(first_line, logger.errors))}"
-        )
+        said = format_list(map(first_line, logger.errors))
+        raise CompileError(f"TensorRT {trt.__version__} built no engine: {said}")
     if timing_cache and timings is not None:
         with suppress(OSError), storage.replacing(timing_cache) as scratch:
             scratch.write_bytes(bytes(timings.serialize()))

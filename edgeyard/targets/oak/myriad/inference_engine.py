@@ -1,6 +1,5 @@
 """OpenVINO 2021.4's Inference Engine. Its errors are C++ exceptions, which abort the process."""
 
-import ctypes
 import struct
 from collections.abc import Mapping
 from pathlib import Path
@@ -74,7 +73,6 @@ class Network:
         request = engine.make(symbol, self._loaded)
         for name, data in self._ports.items():
             description = engine.call("_ZNK15InferenceEngine4Data13getTensorDescEv", data)
-            address = tensors[name].ctypes.data_as(ctypes.c_void_p).value or 0
-            blob = engine.make(_WRAP_MEMORY, description, address)
+            blob = engine.make(_WRAP_MEMORY, description, tensors[name].ctypes.data)
             engine.call(_SET_BLOB, request, cxx.string(name), blob)
         engine.call("_ZN15InferenceEngine12InferRequest5InferEv", request)

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ COMMAND = [sys.executable, "-m", "edgeyard.targets.oak.myriad.worker"]
 _SOURCE_LINE = re.compile(r"(\[ \w+ \]\s*)?\S+\.[ch]pp:\d+")
 
 
-class CompilerProcess:
+class CompilerProcess(AbstractContextManager):
     """One action of `worker.py`, started at once. Leaving the `with` block stops it."""
 
     def __init__(self, action: str, scratch: Path, timeout: float, **arguments: Any) -> None:
@@ -48,9 +49,6 @@ class CompilerProcess:
             last = said.strip().splitlines()[-1:] or [f"it ended with status {status}"]
             cause = first_line(_SOURCE_LINE.sub("", message), 4) if aborted else first_line(last[0])
             raise CompileError(f"The MyriadX compiler failed: {cause}")
-
-    def __enter__(self) -> "CompilerProcess":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._process.kill()

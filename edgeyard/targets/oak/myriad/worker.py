@@ -38,9 +38,8 @@ def run_on_cpu(libraries: str, graph: str, tensors: str) -> None:
     from edgeyard.targets.oak.myriad.inference_engine import Network
 
     arrays = dict(np.load(tensors))
-    network = Network(
-        Path(libraries), Path(graph), {name: x.dtype.name for name, x in arrays.items()}
-    )
+    types = {name: x.dtype.name for name, x in arrays.items()}
+    network = Network(Path(libraries), Path(graph), types)
     network.load("CPU", {"ENFORCE_BF16": "NO", "CPU_BIND_THREAD": "NO"})
     network.infer(arrays)
     np.savez(tensors, **arrays)
