@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from edgeyard.passes.core import nodes
-from edgeyard.passes.core.building import add_constant
+from edgeyard.passes.core import building, nodes
 from edgeyard.passes.core.nodes import attribute, op_type, operand, optional, static_dims
 
 LAYER_OPS = ("Conv", "Gemm", "MatMul")
@@ -124,4 +123,4 @@ def _is_layer(node: ir.Node) -> bool:
 def new_constant(reader: ir.Node, role: str, array: np.ndarray) -> ir.Value:
     """Add a constant to `reader`'s graph, named after `reader` and `role`."""
     assert reader.graph is not None
-    return add_constant(reader.graph, f"{reader.name}.{role}", array)
+    return building.add_constant(reader.graph, f"{reader.name}.{role}", array)

@@ -9,8 +9,7 @@ from edgeyard.calibration.fp16 import LARGEST_HALF
 from edgeyard.calibration.layers import new_constant
 from edgeyard.calibration.overflow import SAFE, SMALLEST_NORMAL, Peaks
 from edgeyard.errors import VerificationError
-from edgeyard.passes.core import nodes
-from edgeyard.passes.core.building import named_node
+from edgeyard.passes.core import building, nodes
 from edgeyard.passes.core.nodes import constant, is_float, op_type, operand
 from edgeyard.runtimes.operators import DATA_MOVEMENT, POOLS, PRODUCTS, REDUCTIONS
 
@@ -135,7 +134,7 @@ class _Rescaler:
         while doublings:
             step = int(np.clip(doublings, -_LARGEST_STEP, _LARGEST_STEP))
             name = f"{(reader or value.producer() or value).name}.rescale{len(self._graph)}"
-            node = named_node("Mul", [value, value], name, value.dtype)
+            node = building.named_node("Mul", [value, value], name, value.dtype)
             if reader is None:
                 self._graph.append(node)
             else:

@@ -5,14 +5,7 @@ import onnx_ir as ir
 from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    op_type,
-    operand,
-    operands,
-    private_producer,
-    static_dims,
-)
+from edgeyard.passes.core.nodes import attribute, op_type, operand, private_producer, static_dims
 
 
 @node_pass("cascade upsampling", {"Add"})
@@ -44,7 +37,7 @@ def cascade_upsampling(edit: Editor, node: ir.Node) -> None:
 
 
 def _terms(add: ir.Node) -> list[ir.Value]:
-    inner = ((x, private_producer(x, "Add")) for x in operands(add))
+    inner = ((x, private_producer(x, "Add")) for x in nodes.operands(add))
     return [term for x, node in inner for term in (_terms(node) if node else [x])]
 
 

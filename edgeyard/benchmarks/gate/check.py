@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from edgeyard.benchmarks import machine
-from edgeyard.benchmarks.gate.compared_runs import (
-    FEWEST_STORED_FRAMES,
-    ComparedRun,
-    LiveRun,
-    StoredRun,
-)
+from edgeyard.benchmarks.gate.compared_runs import FEWEST_STORED_FRAMES, LiveRun, StoredRun
 from edgeyard.benchmarks.gate.conditions import CONDITIONS, require_alike, require_unthrottled
 from edgeyard.benchmarks.gate.growth import grown
 from edgeyard.benchmarks.gate.interval import FEWEST_ROUNDS, interval, outcome
@@ -183,7 +178,7 @@ def _long_run(side: LiveRun | StoredRun, ms: float, with_power: bool) -> BenchRe
     ).results[0]
 
 
-def _profiles(sides: Sequence[ComparedRun]) -> tuple[list[Profile], list[str]]:
+def _profiles(sides: Sequence[LiveRun | StoredRun]) -> tuple[list[Profile], list[str]]:
     """Profile both bundles, or neither if one is stored. Also returns notes on what is missing."""
     live = [side for side in sides if isinstance(side, LiveRun) and side.bundle.manifest.layers]
     if len(live) < len(sides):

@@ -6,15 +6,8 @@ import numpy as np
 
 from edgeyard.benchmarks.machine import ThermalMonitor
 from edgeyard.benchmarks.results import STAGES, STATIC, BenchResult, Device, Latency
-from edgeyard.benchmarks.timing.loop import (
-    Duration,
-    FrameTimes,
-    Timings,
-    repeat,
-    time_call,
-    time_stages,
-)
-from edgeyard.benchmarks.timing.startup import example_inputs
+from edgeyard.benchmarks.timing import loop, startup
+from edgeyard.benchmarks.timing.loop import Duration, FrameTimes, Timings, repeat, time_call
 from edgeyard.benchmarks.timing.sustained import SustainedLoad
 from edgeyard.errors import PrerequisiteError
 from edgeyard.options import Size
@@ -34,7 +27,7 @@ class BundleTimer:
 
     def __init__(self, runner: Runner, frame_size: Size | None) -> None:
         require_probe(runner.backend, runner.bundle, "timed")
-        inputs = self._inputs = example_inputs(runner, frame_size)
+        inputs = self._inputs = startup.example_inputs(runner, frame_size)
         self.runner, self._monitor = runner, ThermalMonitor()
         self.size = inputs["image"].shape[:2] if runner.manifest.task else None
         self._stages = (
@@ -45,7 +38,7 @@ class BundleTimer:
 
     def time_frame(self) -> FrameTimes:
         """One frame's milliseconds in each of `STAGES`."""
-        return time_stages(self._stages, self._inputs)
+        return loop.time_stages(self._stages, self._inputs)
 
     def take_turn(self, duration: Duration, timings: Timings) -> None:
         """Add `TURN_MS` of frames, or as many as `duration` still needs."""

@@ -5,16 +5,8 @@ import math
 import onnx_ir as ir
 
 from edgeyard.manifest import GraphSize, Layer
-from edgeyard.passes.core.nodes import (
-    attribute,
-    dims,
-    is_constant,
-    is_float,
-    is_static,
-    op_type,
-    operand,
-    operands,
-)
+from edgeyard.passes.core import nodes
+from edgeyard.passes.core.nodes import attribute, dims, is_float, op_type, operand, operands
 from edgeyard.runtimes.operators import GATHERS, QDQ, VIEWS
 
 # A CPU core does about this many MACs in the time that it moves a float.
@@ -83,7 +75,7 @@ def cost(node: ir.Node) -> float:
     traffic = MACS_PER_ELEMENT * (read + written) * moves
     lesser, greater = sorted((_arithmetic(node), traffic))
     total = greater + NOT_OVERLAPPED * lesser + MACS_PER_NODE
-    return total * STATIC_SHARE if is_static(node.outputs[0]) else total
+    return total * STATIC_SHARE if nodes.is_static(node.outputs[0]) else total
 
 
 def measure(graph: ir.Graph) -> GraphSize:
@@ -121,5 +113,5 @@ def layers(graph: ir.Graph) -> list[Layer]:
 def _is_weight(value: ir.Value) -> bool:
     node = value.producer()
     if node is not None and op_type(node) in QDQ:
-        return is_constant(operand(node, 0)) or _is_weight(operand(node, 0))
-    return is_constant(value) and is_float(value)
+        return nodes.is_constant(operand(node, 0)) or _is_weight(operand(node, 0))
+    return nodes.is_constant(value) and is_float(value)

@@ -6,14 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgeyard.passes.core.editor import Editor
-from edgeyard.passes.core.nodes import (
-    attribute,
-    constant,
-    dims,
-    op_type,
-    operand,
-    optional,
-)
+from edgeyard.passes.core.nodes import attribute, constant, dims, op_type, operand, optional
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,10 @@ import onnx
 import onnx_ir as ir
 
 from edgeyard.errors import CompileError, format_list
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Pass, Rule, node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    constant,
-    dims,
-    module_of,
-    op_type,
-    operand,
-    static_dims,
-)
+from edgeyard.passes.core.nodes import attribute, constant, dims, op_type, operand, static_dims
 from edgeyard.runtimes.target import Target
 
 Lowering = Callable[[Target], Pass]
@@ -85,7 +78,7 @@ def require_supported(model: ir.Model, target: Target, stuck: dict[ir.Node, str]
         if not problem and not target.on_host and sized and _has_unknown_size(node):
             problem = f"{op_type(node)} with a size that depends on the data"
         if problem:
-            places[problem][module_of(node) or f"the top level ({node.name})"] = None
+            places[problem][nodes.module_of(node) or f"the top level ({node.name})"] = None
     if places:
         lines = [
             f"  {problem.replace(':', ' with ')} in {format_list(modules, len(modules))}"

@@ -2,16 +2,10 @@
 
 import onnx_ir as ir
 
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Refusal, node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    dims,
-    is_pointwise_conv,
-    op_type,
-    operands,
-    reduced_axes,
-)
+from edgeyard.passes.core.nodes import attribute, dims, op_type, operands, reduced_axes
 from edgeyard.passes.core.resizes import Upsampling
 from edgeyard.runtimes.operators import ACTIVATIONS, REDUCTIONS
 
@@ -34,7 +28,7 @@ def _is_per_pixel(node: ir.Node, upsampled: list[ir.Value]) -> bool:
     if op_type(node) in REDUCTIONS:
         return reduced_axes(node) == [1] and bool(attribute(node, "keepdims", 1))
     if op_type(node) == "Conv":
-        return is_pointwise_conv(node)
+        return nodes.is_pointwise_conv(node)
     return not attribute(node, "training_mode")
 
 

@@ -3,23 +3,16 @@
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Refusal, node_pass
-from edgeyard.passes.core.nodes import (
-    dims,
-    is_float,
-    op_type,
-    operand,
-    operands,
-    private_producer,
-    split_constant,
-)
+from edgeyard.passes.core.nodes import dims, is_float, op_type, operand, operands, private_producer
 
 
 def _product_behind(value: ir.Value) -> tuple[ir.Node | None, float]:
     """The MatMul that produces `value`, and any scalar that its output is multiplied by."""
     scaling = private_producer(value, "Mul", "Div")
-    x, scalar = (scaling and split_constant(scaling)) or (value, np.ones(1))
+    x, scalar = (scaling and nodes.split_constant(scaling)) or (value, np.ones(1))
     divides = x is not value and op_type(scaling) == "Div"
     if scalar.size != 1 or not scalar.all() or dims(x) != dims(value):
         return None, 1

@@ -3,26 +3,18 @@
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Refusal, node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    constant,
-    has_constant_weights,
-    kernel_size,
-    op_type,
-    operand,
-    optional,
-    window,
-)
+from edgeyard.passes.core.nodes import attribute, constant, op_type, operand, optional, window
 
 
 def _geometry(node: ir.Node) -> object:
     if op_type(node) != "Conv" or attribute(node, "group", 1) != 1:
         return None
-    if not has_constant_weights(node):
+    if not nodes.has_constant_weights(node):
         return None
-    kernel = kernel_size(node)
+    kernel = nodes.kernel_size(node)
     return (geometry := window(node, kernel)) and (kernel, geometry)
 
 

@@ -3,19 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    constant,
-    dims,
-    op_type,
-    operand,
-    optional,
-    private_producer,
-    reduced_axes,
-    static_dims,
-)
+from edgeyard.passes.core.nodes import attribute, constant, op_type, operand, optional, static_dims
 from edgeyard.runtimes.operators import RESHAPES
 
 
@@ -33,7 +24,7 @@ def _input_of_no_op(edit: Editor, node: ir.Node) -> ir.Value | None:
         case "Cast":
             no_op = x.dtype == y.dtype
         case "Transpose":
-            no_op = list(attribute(node, "perm", [1, 0])) == list(range(len(dims(x))))
+            no_op = list(attribute(node, "perm", [1, 0])) == list(range(len(nodes.dims(x))))
         case "Slice":
             steps = constant(optional(node, 4)) if optional(node, 4) else np.ones(1)
             no_op = same_shape and steps is not None and bool((steps > 0).all())
@@ -52,7 +43,8 @@ def _input_of_no_op(edit: Editor, node: ir.Node) -> ir.Value | None:
 
 
 def _merge_reshapes(edit: Editor, node: ir.Node) -> ir.Value | None:
-    earlier, shape = private_producer(operand(node, 0), *RESHAPES), static_dims(node.outputs[0])
+    earlier = nodes.private_producer(operand(node, 0), *RESHAPES)
+    shape = static_dims(node.outputs[0])
     return edit("Reshape", operand(earlier, 0), shape) if earlier and shape and all(shape) else None
 
 
@@ -79,7 +71,8 @@ def _merge_transposes(edit: Editor, node: ir.Node) -> ir.Value | None:
 
 def _global_pool(edit: Editor, node: ir.Node) -> ir.Value | None:
     x = operand(node, 0)
-    if len(dims(x)) == 4 and reduced_axes(node) == [2, 3] and x.dtype == ir.DataType.FLOAT:
+    spatial = len(nodes.dims(x)) == 4 and nodes.reduced_axes(node) == [2, 3]
+    if spatial and x.dtype == ir.DataType.FLOAT:
         pooled = edit("GlobalAveragePool", x)
         return pooled if attribute(node, "keepdims", 1) else edit("Flatten", pooled)
     return None

@@ -3,19 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Refusal, node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    constant,
-    dims,
-    has_constant_weights,
-    is_pointwise_conv,
-    op_type,
-    operand,
-    operands,
-    optional,
-)
+from edgeyard.passes.core.nodes import constant, dims, is_pointwise_conv, op_type, operand
 from edgeyard.passes.core.resizes import Upsampling
 from edgeyard.passes.fold import upsampled_convs
 
@@ -27,10 +18,10 @@ def split_convs(edit: Editor, node: ir.Node) -> None:
     This avoids the copy, and an upsampled input can then be convolved at its lower resolution.
     """
     concat = operand(node, 0).producer()
-    if concat is None or op_type(concat) != "Concat" or attribute(node, "group", 1) != 1:
+    if concat is None or op_type(concat) != "Concat" or nodes.attribute(node, "group", 1) != 1:
         return
-    parts, rank = operands(concat), len(dims(operand(node, 1)))
-    if not has_constant_weights(node) or attribute(concat, "axis") % rank != 1:
+    parts, rank = nodes.operands(concat), len(dims(operand(node, 1)))
+    if not nodes.has_constant_weights(node) or nodes.attribute(concat, "axis") % rank != 1:
         return
     if len(parts) < 2 or not all(len(dims(part)) == rank and dims(part)[1] for part in parts):
         return
@@ -53,7 +44,7 @@ def _upsampling(conv: ir.Node, part: ir.Value) -> Upsampling | None:
 def _draft(edit: Editor, conv: ir.Node, parts: list[ir.Value], plan: list[list[int]]) -> ir.Value:
     ends = np.cumsum([dims(part)[1] or 0 for part in parts])
     slices = np.split(np.asarray(constant(operand(conv, 1))), ends[:-1], axis=1)
-    bias, total = optional(conv, 2), None
+    bias, total = nodes.optional(conv, 2), None
     for group in plan:
         weight = np.concatenate([slices[index] for index in group], axis=1)
         x = parts[group[0]]

@@ -5,13 +5,7 @@ import onnx_ir as ir
 
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    constant,
-    dims,
-    operand,
-    private_producer,
-)
+from edgeyard.passes.core.nodes import attribute, constant, dims, operand, private_producer
 from edgeyard.passes.fold import affine_nodes
 
 

@@ -5,17 +5,10 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Refusal, node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    constant,
-    has_constant_weights,
-    kernel_size,
-    operand,
-    optional,
-    window,
-)
+from edgeyard.passes.core.nodes import attribute, constant, kernel_size, operand, optional, window
 from edgeyard.passes.core.resizes import Upsampling
 
 
@@ -47,7 +40,7 @@ def draft(edit: Editor, up: Upsampling, weight: np.ndarray, bias: np.ndarray | N
 def upsampled_convs(edit: Editor, node: ir.Node) -> None:
     """conv3×3(upsample(x), W) = crop(depth_to_space(conv2×2(x, W'))), at 4/9 of the MACs."""
     up = Upsampling.producing(operand(node, 0))
-    if up is None or not applies(node, up) or not has_constant_weights(node):
+    if up is None or not applies(node, up) or not nodes.has_constant_weights(node):
         return
     weight = np.asarray(constant(operand(node, 1)))
     small = draft(edit, up, weight, constant(optional(node, 2)))

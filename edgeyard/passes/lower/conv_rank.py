@@ -6,23 +6,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
-from edgeyard.passes.core.nodes import (
-    attribute,
-    constant,
-    op_type,
-    operand,
-    optional,
-    static_dims,
-    window,
-)
+from edgeyard.passes.core.nodes import attribute, op_type, operand, optional, static_dims, window
 from edgeyard.passes.core.support import lowering
 
 
 @lowering("lower convolutions to 2-D", {"Conv", "ConvTranspose"})
 def lower_conv_rank(edit: Editor, node: ir.Node) -> None:
     """A 1-D convolution gets a height of 1. A 3-D one becomes Σₜ conv2d(x[depth + t], W[t])."""
-    x, weight = operand(node, 0), constant(operand(node, 1))
+    x, weight = operand(node, 0), nodes.constant(operand(node, 1))
     before, after = static_dims(x), static_dims(node.outputs[0])
     geometry = None if weight is None else window(node, weight.shape[2:])
     implied = attribute(node, "auto_pad", "").startswith("SAME") or attribute(node, "output_shape")

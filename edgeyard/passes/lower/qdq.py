@@ -5,21 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import Pass, PassManager, node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    constant,
-    dims,
-    has_constant_weights,
-    is_constant,
-    kernel_size,
-    module_of,
-    op_type,
-    operand,
-    optional,
-    window,
-)
+from edgeyard.passes.core.nodes import attribute, constant, is_constant, op_type, operand, optional
 from edgeyard.passes.fold.constants import fold_constants
 from edgeyard.passes.lower.qdq_form import DYNAMIC_Q
 from edgeyard.runtimes.operators import DQ, PRODUCTS, Q
@@ -53,11 +42,11 @@ class _QdqParams:
     def of(cls, node: ir.Node) -> "_QdqParams | None":
         x = operand(node, 0)
         dtype = (x if op_type(node) == DQ else node.outputs[0]).dtype
-        if not has_constant_weights(node) or dtype is None:
+        if not nodes.has_constant_weights(node) or dtype is None:
             return None
         scale, zero = np.asarray(constant(operand(node, 1))), constant(optional(node, 2))
         zero = np.zeros(scale.shape) if zero is None else zero.astype(np.float64)
-        shape, axis = dims(x), attribute(node, "axis", 1)
+        shape, axis = nodes.dims(x), attribute(node, "axis", 1)
 
         def aligned(array: np.ndarray) -> np.ndarray:
             if array.size == 1:
@@ -219,7 +208,7 @@ def _shifts_into_biases(edit: Editor, node: ir.Node) -> None:
     if source and before:
         x = operand(source, 0)
     if before and op_type(node) == "Conv":
-        geometry, restore = window(node, kernel_size(node)), x.producer()
+        geometry, restore = nodes.window(node, nodes.kernel_size(node)), x.producer()
         if not geometry or restore is None or op_type(restore) != DQ:
             return
         if any(pads := geometry[2]):  # zero padding becomes padding with the shift
@@ -237,4 +226,4 @@ def _shifts_into_biases(edit: Editor, node: ir.Node) -> None:
         result = edit("Add", edit("MatMul", x, weight), shift)
     else:
         result = edit(node.op_type, x, weight, shift, **settings)
-    edit.replace({reader[0].outputs[0] if after else y: result}, module_of(node))
+    edit.replace({reader[0].outputs[0] if after else y: result}, nodes.module_of(node))

@@ -9,15 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from edgeyard import errors
 from edgeyard.bundle import Bundle, Tensors
-from edgeyard.errors import (
-    DeviceError,
-    InputError,
-    PrerequisiteError,
-    VerificationError,
-    first_line,
-    needs_extra,
-)
+from edgeyard.errors import DeviceError, InputError, VerificationError, first_line, needs_extra
 from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.probe import probe_problem
 from edgeyard.targets.oak import BLOB, MEMORY_BYTES, SHAVES, OakRunOptions
@@ -70,7 +64,7 @@ class OakBackend(Backend):
                 return dai.Device(dai.DeviceInfo(self._address)) if self._address else dai.Device()
             except RuntimeError as error:
                 if time.monotonic() >= deadline:
-                    raise PrerequisiteError(
+                    raise errors.PrerequisiteError(
                         f"No OAK could be opened ({first_line(error)}). `edgeyard doctor` checks "
                         "the cable and the udev rule; `edgeyard run --emulate` needs no device."
                     ) from error

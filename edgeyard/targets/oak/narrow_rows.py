@@ -6,16 +6,10 @@ writes each partial result to memory, and adds them up outside the neural engine
 
 import onnx_ir as ir
 
+from edgeyard.passes.core import nodes
 from edgeyard.passes.core.editor import Editor
 from edgeyard.passes.core.manager import node_pass
-from edgeyard.passes.core.nodes import (
-    attribute,
-    is_pointwise_conv,
-    op_type,
-    operand,
-    private_producer,
-    static_dims,
-)
+from edgeyard.passes.core.nodes import attribute, op_type, operand, private_producer
 from edgeyard.runtimes.operators import ACTIVATIONS
 
 # The most channels × columns that the convolution engine takes in one go.
@@ -26,9 +20,9 @@ _PER_PIXEL = ("Conv", *(ACTIVATIONS - {"PRelu"}))
 
 
 def _is_link(node: ir.Node | None) -> bool:
-    if node is None or op_type(node) not in _PER_PIXEL:
-        return False
-    return op_type(node) != "Conv" or (is_pointwise_conv(node) and attribute(node, "group", 1) == 1)
+    if node is not None and op_type(node) == "Conv":
+        return nodes.is_pointwise_conv(node) and attribute(node, "group", 1) == 1
+    return op_type(node) in _PER_PIXEL
 
 
 def _chain_around(conv: ir.Node) -> list[ir.Node]:
@@ -46,11 +40,11 @@ def _chain_around(conv: ir.Node) -> list[ir.Node]:
 @node_pass("reshape wide rows", {"Conv"})
 def narrow_rows(edit: Editor, node: ir.Node) -> None:
     """Reshape to the widest rows that fit, run the per-pixel nodes, and reshape back."""
-    shape = static_dims(operand(node, 0)) or ()
+    shape = nodes.static_dims(operand(node, 0)) or ()
     if len(shape) != 4 or shape[1] * shape[3] <= _ROW_ELEMENTS or not _is_link(node):
         return
     chain, (batch, _, height, width) = _chain_around(node), shape
-    channels = [(static_dims(operand(link, 0)) or shape)[1] for link in chain]
+    channels = [(nodes.static_dims(operand(link, 0)) or shape)[1] for link in chain]
     widths = range(_ROW_ALIGNMENT, _ROW_ELEMENTS // max(channels) + 1, _ROW_ALIGNMENT)
     narrow = max((size for size in widths if height * width % size == 0), default=None)
     if narrow is None:
@@ -62,4 +56,4 @@ def narrow_rows(edit: Editor, node: ir.Node) -> None:
         y = edit.copy(link, y, *link.inputs[1:])
     edit.anchor = chain[-1]
     result = chain[-1].outputs[0]
-    edit.replace({result: edit("Reshape", y, static_dims(result))})
+    edit.replace({result: edit("Reshape", y, nodes.static_dims(result))})

@@ -19,13 +19,8 @@ from edgeyard.bundle import GRAPH, Bundle, Tensors
 from edgeyard.errors import InputError, PrerequisiteError, VerificationError, first_line
 from edgeyard.runtimes.backend import Backend, Kernel, Settings
 from edgeyard.runtimes.probe import probe_problem
-from edgeyard.targets.tensorrt import (
-    CALIBRATION_CACHE,
-    DLA_GRAPH,
-    TensorRtRunOptions,
-    cuda,
-    engine_store,
-)
+from edgeyard.targets.tensorrt import CALIBRATION_CACHE, DLA_GRAPH, TensorRtRunOptions, engine_store
+from edgeyard.targets.tensorrt.cuda import open_gpu
 from edgeyard.targets.tensorrt.engine_builder import build_engine, has_precision_flags, logger_for
 from edgeyard.targets.tensorrt.execution_context import ExecutionContext, failure
 
@@ -53,7 +48,7 @@ class TensorRtBackend(Backend):
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._trt = trt = import_tensorrt()
-        self._gpu, self._bundle = cuda.open_gpu(), bundle
+        self._gpu, self._bundle = open_gpu(), bundle
         self._dla = TensorRtRunOptions.parse(**settings.options).dla
         # Engines for one DLA core suit the other, so this leaves the core out.
         self._built_for = f"TensorRT {trt.__version__} on {self._gpu.name}"
