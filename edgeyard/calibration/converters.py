@@ -12,7 +12,7 @@ from edgeyard.calibration.fp16 import fp32_nodes, to_fp16
 from edgeyard.calibration.int8 import Quantiser, int8_region
 from edgeyard.calibration.overflow import Peaks, clamp_masks, measure_peaks
 from edgeyard.calibration.rescaling import rescale
-from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, rounding_errors
+from edgeyard.calibration.sensitivity import LayerSensitivity, Step, rounding_errors
 from edgeyard.passes.core import cost
 from edgeyard.passes.core.manager import PassManager
 from edgeyard.passes.core.nodes import op_type
@@ -87,7 +87,7 @@ class _SixteenBitConverter(PrecisionConverter):
             return []
         nodes = [node for node in self.model.graph if node.outputs[0].dtype == FLOAT]
         steps: list[Step] = [("Cast", [], {"to": int(to)}) for to in (self.dtype, FLOAT)]
-        roundings = [Rounding(node.outputs[0], steps) for node in nodes]
+        roundings = [(node.outputs[0], steps) for node in nodes]
         errors = rounding_errors(self.model, roundings, self.feeds, self.rules)
         starts = [i for i, node in enumerate(nodes) if i == 0 or op_type(node) in WEIGHTED]
         return [

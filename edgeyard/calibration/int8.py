@@ -14,7 +14,7 @@ from edgeyard.calibration.gptq import Rounded, round_weights
 from edgeyard.calibration.layers import LAYER_OPS, WeightedLayer, find_layers, new_constant
 from edgeyard.calibration.observers import measure_moments, observe_ranges
 from edgeyard.calibration.placement import between_quantisers, origins_of, quantised_reads
-from edgeyard.calibration.sensitivity import LayerSensitivity, Rounding, Step, rounding_errors
+from edgeyard.calibration.sensitivity import LayerSensitivity, Step, rounding_errors
 from edgeyard.calibration.weight_pairs import partners
 from edgeyard.errors import InputError
 from edgeyard.passes.core import cost
@@ -97,7 +97,7 @@ class Quantiser:
     def sensitivities(self) -> list[LayerSensitivity]:
         """The error in the graph's outputs from quantising each layer alone."""
         reads = quantised_reads(self.layers, self._rules)
-        roundings = [Rounding(value, self.params[value.name or ""].steps()) for value in reads]
+        roundings = [(value, self.params[value.name or ""].steps()) for value in reads]
         measured = rounding_errors(self.model, roundings, self._feeds, self._output_rules)
         errors = dict(zip(reads, measured, strict=True))
         sensitivities = []

@@ -16,17 +16,11 @@ from edgeyard.tasks.metrics.tensors import TensorScorer
 
 # An operator, its constant inputs and its attributes.
 Step = tuple[str, Sequence[np.ndarray], Mapping[str, Any]]
+# A tensor, and the operators that round it to a lower precision and back.
+Rounding = tuple[ir.Value, Sequence[Step]]
 # The MACs to spend. In a large model, neighbouring tensors are measured together, on fewer samples.
 EFFORT = 1.5e12
 _FEWEST_SAMPLES, _MOST_SAMPLES, _FEWEST_GROUPS = 2, 16, 8
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """A tensor, and the operators that round it to a lower precision and back."""
-
-    value: ir.Value
-    steps: Sequence[Step]
 
 
 @dataclass(frozen=True)
@@ -54,8 +48,8 @@ def rounding_errors(
     switches = [ir.val(f"switch.{n}", ir.DataType.BOOL, ir.Shape([])) for n in range(count)]
     switched.graph.inputs.extend(switches)
     values = ir.convenience.create_value_mapping(switched.graph)
-    for rounding, group in zip(roundings, group_of, strict=True):
-        _switch(switched.graph, values[rounding.value.name or ""], rounding.steps, switches[group])
+    for (value, steps), group in zip(roundings, group_of, strict=True):
+        _switch(switched.graph, values[value.name or ""], steps, switches[group])
     session, scorers = float_session(switched), [TensorScorer(rules) for _ in switches]
     off = {switch.name or "": np.array(False) for switch in switches}
     for sample in itertools.islice(feeds(), samples):
@@ -81,7 +75,8 @@ def _switch(graph: ir.Graph, value: ir.Value, steps: Sequence[Step], switch: ir.
         x.type, x.shape = value.type, value.shape
         return ir.Graph([], [x], nodes=nodes, name=f"{value.name}.{label}")
 
-    branches = {"then_branch": branch("on", steps), "else_branch": branch("off", _UNCHANGED)}
+    unchanged: list[Step] = [("Identity", [], {})]
+    branches = {"then_branch": branch("on", steps), "else_branch": branch("off", unchanged)}
     chosen = ir.val(f"{value.name}.switched", value.dtype, value.shape)
     node = ir.node("If", [switch], branches, outputs=[chosen], name=chosen.name)
     if (producer := value.producer()) is None:
@@ -91,9 +86,6 @@ def _switch(graph: ir.Graph, value: ir.Value, steps: Sequence[Step], switch: ir.
     for reader, index in uses:
         reader.replace_input_with(index, chosen)
     graph.outputs[:] = [chosen if output is value else output for output in graph.outputs]
-
-
-_UNCHANGED: Sequence[Step] = [("Identity", [], {})]
 
 
 def rank_by_benefit(layers: Collection[LayerSensitivity]) -> list[LayerSensitivity]:

@@ -52,10 +52,8 @@ class ResultSet:
     @property
     def verdict_series(self) -> list[list[Verdict]]:
         """The verdicts, grouped by the two bundles and the hardware."""
-        rows = [
-            (x.environment, (x.baseline.name, x.candidate.name), _version(x.baseline, x.candidate))
-            for x in self.verdicts
-        ]
+        pairs = [(x.environment, x.baseline, x.candidate) for x in self.verdicts]
+        rows = [(machine, (old.name, new.name), _version(old, new)) for machine, old, new in pairs]
         return _grouped(_series_keys(rows), self.verdicts)
 
     @property

@@ -15,12 +15,10 @@ _IDENTITY = {"bundle", "bundle_id", "graph_sha256", "target", "precision", "runt
 
 def as_csv(results: ResultSet) -> str:
     """The table. Text that a spreadsheet would run as a formula is escaped."""
-    rows = list(_rows(results))
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    text = io.StringIO()
-    table = csv.writer(text)
-    table.writerow(columns)
-    table.writerows([inert(row.get(name)) for name in columns] for row in rows)
+    rows, text = list(_rows(results)), io.StringIO()
+    table = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+    table.writeheader()
+    table.writerows({name: inert(cell) for name, cell in row.items()} for row in rows)
     return text.getvalue()
 
 
@@ -41,9 +39,8 @@ def _rows(results: ResultSet) -> Iterator[Row]:
     for evaluation in results.evaluations.values():
         for scored in evaluation.results:
             yield (
-                {"kind": "eval", "bundle": scored.name}
-                | {"data": evaluation.data, "against": evaluation.against}
-                | {"untrained": scored.model.untrained}
+                {"kind": "eval", "bundle": scored.name, "data": evaluation.data}
+                | {"against": evaluation.against, "untrained": scored.model.untrained}
                 | scored.model_dump(include=_IDENTITY - {"runtime"} | {"emulated", "frames"})
                 | {f"score_{name}": score for name, score in scored.scores.items()}
             )

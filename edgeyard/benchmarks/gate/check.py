@@ -66,9 +66,8 @@ def check(
     old, new = sides = _open([Path(baseline), Path(candidate)], here, settings, frame_size)
     limits, on_accuracy = [], None
     if min_accuracy is not None:
-        limit, on_accuracy = accuracy_limit(
-            min_accuracy, evaluation, score, new.identity, old.identity
-        )
+        identities = new.identity, old.identity
+        limit, on_accuracy = accuracy_limit(min_accuracy, evaluation, score, *identities)
         limits.append(limit)
     stored = any(isinstance(side, StoredRun) for side in sides)
     ratios, notes = [], []

@@ -18,8 +18,6 @@ _ON_DEVICE = Duration(LONGEST.ms, SHORTEST.fewest)
 PERCENTILE = 10
 # Times are steady once twice that share of the frames are within this factor of the fastest.
 STEADY = 1.05
-
-
 Start = Callable[[], TimingProcess]
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from edgeyard.benchmarks.gate.verdict import Limit, Verdict
+from edgeyard.benchmarks.gate.verdict import Limit, RunSummary, Verdict
+from edgeyard.benchmarks.profile.records import Block
 from edgeyard.manifest import UNTRAINED
 
 
@@ -45,27 +46,8 @@ def limit_row(limit: Limit) -> tuple[str, str, str, str]:
 
 def tables(verdict: Verdict) -> list[TextTable]:
     """The two bundles, and if there are any, the blocks that grew and the limits."""
-    sides: list[tuple[str, ...]] = [
-        (
-            role,
-            side.name + (" (stored)" if side.stored else ""),
-            f"{side.runtime}, {side.precision}"
-            + (f", {side.threads} threads" if side.threads else ""),
-            f"{side.ms:.3f}",
-            _count(side.nodes),
-            _count(side.macs),
-        )
-        for role, side in (("Baseline", verdict.baseline), ("Candidate", verdict.candidate))
-    ]
-    grew: list[tuple[str, ...]] = [
-        (
-            new.name,
-            "" if new.ms is None else f"{old.ms or 0:.3f} -> {new.ms:.3f}",
-            f"{old.nodes} -> {new.nodes}" if new.nodes else "",
-            f"{old.macs:,} -> {new.macs:,}" if new.nodes else "",
-        )
-        for old, new in ((pair.baseline, pair.candidate) for pair in verdict.grew)
-    ]
+    sides = [_side_row("Baseline", verdict.baseline), _side_row("Candidate", verdict.candidate)]
+    grew = [_growth_row(pair.baseline, pair.candidate) for pair in verdict.grew]
     found = [
         TextTable(("Side", "Bundle", "Runtime", "p10 ms", "Nodes", "MACs"), sides, 3),
         TextTable(("Block that grew", "ms", "Nodes", "MACs"), grew),
@@ -79,5 +61,14 @@ def notes(verdict: Verdict) -> list[str]:
     return [*verdict.notes, *([UNTRAINED] if verdict.candidate.model.untrained else [])]
 
 
-def _count(count: int | None) -> str:
-    return "" if count is None else f"{count:,}"
+def _side_row(role: str, side: RunSummary) -> tuple[str, ...]:
+    name = side.name + (" (stored)" if side.stored else "")
+    threads = f", {side.threads} threads" if side.threads else ""
+    counts = ("" if count is None else f"{count:,}" for count in (side.nodes, side.macs))
+    return role, name, f"{side.runtime}, {side.precision}{threads}", f"{side.ms:.3f}", *counts
+
+
+def _growth_row(old: Block, new: Block) -> tuple[str, ...]:
+    ms = "" if new.ms is None else f"{old.ms or 0:.3f} -> {new.ms:.3f}"
+    counts = f"{old.nodes} -> {new.nodes}", f"{old.macs:,} -> {new.macs:,}"
+    return new.name, ms, *(counts if new.nodes else ("", ""))

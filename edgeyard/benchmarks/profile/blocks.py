@@ -1,7 +1,6 @@
 """Profiling a bundle by the modules that its nodes came from."""
 
 import logging
-from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -49,7 +48,9 @@ def profile(
     ]
     if stages := list(target.stages(opened)):
         parts = _counting_from_zero(parts, "stages_on_engine", "stages_off_engine")
-        parts += _stage_blocks(stages, opened)
+        modules = modules_of([Kernel(tensor) for tensor, _ in stages], manifest.layers)
+        for name, (_, on) in zip(modules, stages, strict=True):
+            parts.append(Block(name=name, stages_on_engine=int(on), stages_off_engine=1 - on))
     how: dict[str, Any]
     try:
         if not target.has_profiler:
@@ -85,9 +86,3 @@ def _time_layers(
 
 def _counting_from_zero(parts: list[Block], *fields: str) -> list[Block]:
     return [part.model_copy(update=dict.fromkeys(fields, 0)) for part in parts]
-
-
-def _stage_blocks(stages: Sequence[tuple[str, bool]], bundle: Bundle) -> Iterator[Block]:
-    modules = modules_of([Kernel(tensor) for tensor, _ in stages], bundle.manifest.layers)
-    for name, (_, on_engine) in zip(modules, stages, strict=True):
-        yield Block(name=name, stages_on_engine=int(on_engine), stages_off_engine=1 - on_engine)

@@ -30,10 +30,9 @@ def lower_resize(edit: Editor, node: ir.Node) -> None:
 def _filter(edit: Editor, node: ir.Node, axis: int, before: int, after: int) -> np.ndarray:
     """The (after, before) weights along one axis, found by resizing an identity matrix."""
     scales = None if optional(node, 3) else constant(optional(node, 2))
-    amounts = np.array([1, before, 1, after])
+    amounts, inputs = np.array([1, before, 1, after]), ["x", "", "", "amounts"]
     if scales is not None:
-        amounts = np.array([1, 1, 1, scales[axis]], np.float32)
-    inputs = ["x", "", "", "amounts"] if scales is None else ["x", "", "amounts"]
+        amounts, inputs = np.array([1, 1, 1, scales[axis]], np.float32), ["x", "", "amounts"]
     resize = onnx.helper.make_node("Resize", inputs, ["y"])
     resize.attribute.extend(ir.serde.serialize_attribute(a) for a in node.attributes.values())
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")

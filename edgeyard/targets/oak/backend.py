@@ -1,5 +1,6 @@
 """Running on an OAK-D through depthai 3."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -11,11 +12,10 @@ import numpy as np
 
 from edgeyard import errors
 from edgeyard.bundle import Bundle, Tensors
-from edgeyard.errors import DeviceError, InputError, VerificationError, first_line, needs_extra
+from edgeyard.errors import InputError, first_line, needs_extra
 from edgeyard.runtimes.backend import Backend, Settings
 from edgeyard.runtimes.probe import probe_problem
 from edgeyard.targets.oak import BLOB, MEMORY_BYTES, SHAVES, OakRunOptions
-from edgeyard.targets.oak.camera import add_camera
 
 with needs_extra("oak"):
     import depthai as dai
@@ -23,7 +23,7 @@ with needs_extra("oak"):
 ANSWER_TIMEOUT_S, RESTART_S = 20.0, 30.0
 # The camera's image processor keeps 3 of the 16 SHAVE cores.
 SHAVES_BESIDE_CAMERA = 13
-WARM_UP_ANSWERS = 5
+WARM_UP_ANSWERS, CAMERA_FPS = 5, 30.0
 _FAULTS = (RuntimeError, dai.MessageQueue.QueueException)
 
 
@@ -97,12 +97,12 @@ class OakBackend(Backend):
             self._requests = network.input.createInputQueue(4, False)
             self._answers = network.out.createOutputQueue(4, True)
             if self._with_camera and (task := self._bundle.manifest.task):
-                camera, size = add_camera(pipeline, self._device, task.frame.size)
+                camera, size = _add_camera(pipeline, self._device, task.frame.size)
                 view = camera.requestOutput(size, dai.ImgFrame.Type.NV12, dai.ImgResizeMode.STRETCH)
                 self._frames = view.createOutputQueue(1, False)
             pipeline.start()
             if problem := probe_problem(self, self._bundle):
-                raise VerificationError(
+                raise errors.VerificationError(
                     f"{self.description} is wrong on the bundle's probe: {problem}. The device "
                     "computes in FP16. If you accept this error, export with a larger --tolerance."
                 )
@@ -117,7 +117,7 @@ class OakBackend(Backend):
             self._disconnect()
             if not isinstance(error, _FAULTS):
                 raise
-            raise DeviceError(
+            raise errors.DeviceError(
                 f"The OAK stopped working ({self._lost}). Check its cable and its power, and load "
                 "the bundle again."
             ) from error
@@ -182,7 +182,7 @@ class OakBackend(Backend):
         """Seconds between answers, with the sensor wired to the network on the device."""
         with self._guarded():
             pipeline, network = self._boot(threads)
-            camera, _ = add_camera(pipeline, self._device, size)
+            camera, _ = _add_camera(pipeline, self._device, size)
             image = network.inputs["image"]
             image.setMaxSize(1)
             image.setBlocking(False)
@@ -210,3 +210,33 @@ class OakBackend(Backend):
         with self._sending, self._receiving:
             self._lost = "it was closed"
             self._disconnect()
+
+
+def _add_camera(pipeline: Any, device: Any, size: tuple[int, int]) -> tuple[Any, tuple[int, int]]:
+    """The colour camera's node, set to its whole field of view.
+
+    Also returns the smallest (width, height) of the sensor's shape that covers `size`.
+    """
+    socket = dai.CameraBoardSocket.CAM_A
+    sensor = next((x for x in device.getConnectedCameraFeatures() if x.socket == socket), None)
+    if sensor is None:
+        raise errors.PrerequisiteError(
+            "This OAK has no camera on CAM_A. Give it frames from files."
+        )
+
+    def area(mode: Any) -> int:
+        return mode.width * mode.height
+
+    def sees_all(mode: Any) -> bool:
+        view = mode.fov.denormalize(sensor.width, sensor.height)
+        return (int(view.width), int(view.height)) == (sensor.width, sensor.height)
+
+    # Left alone, depthai may pick a mode that crops the sensor, such as 1080p.
+    whole = [mode for mode in sensor.configs if sees_all(mode)] or [max(sensor.configs, key=area)]
+    enough = [mode for mode in whole if mode.height >= size[0] and mode.width >= size[1]]
+    mode = min(enough, key=area) if enough else max(whole, key=area)
+    camera = pipeline.create(dai.node.Camera)
+    camera.build(socket, (mode.width, mode.height), min(CAMERA_FPS, mode.maxFps))
+    covering = max(size[1], size[0] * mode.width / mode.height)
+    width = min(32 * math.ceil(round(covering) / 32), mode.width // 32 * 32)
+    return camera, (width, 2 * round(width * mode.height / mode.width / 2))

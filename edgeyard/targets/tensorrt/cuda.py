@@ -3,11 +3,10 @@
 import ctypes
 import importlib
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class Buffer:
     device: int
 
 
-class Gpu(ABC):
+class Gpu(Protocol):
     """The CUDA calls that a runner needs. Closing an `owner` frees what was made for it."""
 
     name: str
@@ -35,39 +34,30 @@ class Gpu(ABC):
         """A function that replays what `work` queues, or None where that cannot be recorded."""
         return None
 
-    @abstractmethod
     def free_bytes(self) -> int:
         """The free device memory."""
 
-    @abstractmethod
     def stream(self, owner: ExitStack) -> tuple[Any, int]:
         """A stream, and its handle for TensorRT."""
 
-    @abstractmethod
     def allocate(self, owner: ExitStack, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
         """Memory for one tensor."""
 
-    @abstractmethod
     def upload(self, buffer: Buffer, stream: Any) -> None:
         """Queue a copy to the device."""
 
-    @abstractmethod
     def download(self, buffer: Buffer, stream: Any) -> None:
         """Queue a copy to the host."""
 
-    @abstractmethod
     def wait(self, stream: Any) -> None:
         """Synchronise with the stream."""
 
-    @abstractmethod
     def event(self, owner: ExitStack) -> Any:
         """A CUDA event."""
 
-    @abstractmethod
     def record(self, event: Any, stream: Any) -> None:
         """Record the event on the stream."""
 
-    @abstractmethod
     def elapsed_ms(self, start: Any, end: Any) -> float:
         """The time between two recorded events."""
 
