@@ -66,7 +66,7 @@ def test_text_means_the_same_as_values(tmp_path):
         ({"options": ["a=1", "a=2"]}, "--set gives 'a' twice"),
         ({"inputs": {"x": 3}}, "the shape of 'x'"),
         ({"inputs": [(1, 3)]}, "--input cannot be"),
-        ({"classes": {"boat", "buoy"}}, "as a list"),
+        ({"classes": {"boat"}}, "as a list"),
         ({"classes": "boat,,buoy"}, "has no name"),
         ({"classes": "missing.txt"}, "missing.txt cannot be read"),
         ({"size": (1, 2, 3)}, "--size cannot be"),
