@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 import onnx_ir as ir
 from polygraphy.common import TensorMetadata
-from polygraphy.comparator import CompareFunc, DataLoader, IterationResult
+from polygraphy.comparator import DataLoader, IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
 import edgeyard
@@ -127,7 +127,7 @@ def trials(model, scratch):
 
 def polygraphy_refuses(trial, which, **tolerances):
     expected, actual = map(IterationResult, trial.outputs[which])
-    return not all(CompareFunc.simple(**tolerances)(actual, expected).values())
+    return not all(SimpleCompareFunc(**tolerances)(actual, expected).values())
 
 
 def best_tolerance(trials, which):
